@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+INSTALLED := $(VENV)/.installed
+
+.PHONY: run test install export check
+
+run: $(INSTALLED)  ## Train AT + SD on the built-in digits; the plots are in out.ipynb.
+	papermill nbs/10_train_sd.ipynb out.ipynb --no-progress-bar
+
+# Both test runners start a process a core, so each process gets one thread.
+test: export OMP_NUM_THREADS = 1
+test: check  ## Every check.
+	nbdev_test
+	pytest -n auto --maxprocesses 8 --dist worksteal
+
+check: $(INSTALLED)  ## The export matches the notebooks; lint; types.
+	python .ci/export_in_sync.py
+	ruff check
+	ruff format --check
+	mypy
+
+export: $(INSTALLED)  ## Format and clean the notebooks, then write robustnb/ from them.
+	ruff format
+	find robustnb -name '*.py' ! -name __init__.py -delete
+	nbdev_clean
+	nbdev_export
+
+install: $(INSTALLED)
+
+$(INSTALLED): settings.ini setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,22 @@
+"""Package metadata, read from settings.ini."""
+
+from configparser import ConfigParser
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ini = ConfigParser()
+ini.read(Path(__file__).with_name("settings.ini"), encoding="utf-8")
+project = ini["DEFAULT"]
+
+setup(
+    name=project["lib_name"],
+    version=project["version"],
+    description=project["description"],
+    python_requires=f">={project['min_python']}",
+    packages=find_packages(include=["robustnb", "robustnb.*"]),
+    package_data={"robustnb": ["py.typed"]},
+    install_requires=project["requirements"].split(),
+    extras_require={"dev": project["dev_requirements"].split()},
+    entry_points={"nbdev": ["robustnb = robustnb._modidx:d"]},
+)
