@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from ..evaluation.suite import pgd_examples
+from ..attacks.standard import pgd_examples
 from torch import Tensor
 
 from ..attacks.threat import Threat

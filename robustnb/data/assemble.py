@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
+
 from .dataset import Dataset, Samples, deal
 from ..runtime.errors import InputError
 from ..runtime.randomness import stream
-from torch import Tensor
 
 # %% ../../nbs/lib/data/assemble.ipynb #b0f7b5e3
 _SPLITS = {
@@ -40,6 +41,8 @@ def number_labels(
     """Labels from 0, and the name of each class."""
     if raw.dtype.kind == "S":
         raw = np.char.decode(raw)
+    if raw.dtype.kind == "U" and names is None and np.char.isdecimal(raw).all():
+        raw = raw.astype(np.int64)
     if raw.dtype.kind in "fb":
         if not (np.isfinite(raw) & (raw % 1 == 0)).all():
             raise InputError(f"{source} has labels that are missing or are not whole numbers.")
@@ -53,6 +56,12 @@ def number_labels(
             if values[0] < 0 or values[-1] - first >= len(names):
                 raise InputError(f"{source} has labels beyond its {len(names)} class names.")
             return torch.from_numpy(raw.astype(np.int64) - first), list(names)
+    elif names is not None:
+        if stray := sorted(set(values.tolist()) - set(names)):
+            raise InputError(
+                f"{source} has the label {stray[0]!r}, which is not among its class names."
+            )
+        return torch.tensor([list(names).index(value) for value in values])[labels], list(names)
     return torch.from_numpy(labels.astype(np.int64)), [str(value) for value in values]
 
 # %% ../../nbs/lib/data/assemble.ipynb #6f3a4b1d
@@ -77,7 +86,7 @@ def assemble(
         order = deal(train.labels, stream(seed, "test"), proportional=True)
         held = max(1, len(order) // 5)
         train, splits["test"] = train.take(order[held:].sort().values), train.take(order[:held])
-    elif len(train.labels) and names is None:
+    elif len(train.labels) and (names is None or raw_labels.dtype.kind == "U"):
         for stray in sorted(set(labels.tolist()) - set(train.labels.tolist()))[:1]:
             raise InputError(f"{name}: the class {classes[stray]!r} has no training images.")
     test = splits.pop("test", None) or splits.pop("validation")

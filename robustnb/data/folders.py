@@ -11,6 +11,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
+
 from .assemble import assemble, split_named
 from .dataset import Dataset
 from .pictures import Size, decode_all
@@ -56,7 +57,8 @@ def read_labelled(
     items = [item for split in splits.values() for item in split]
     images = decode_all(((p, p) for p, _ in track(items, "Reading pictures")), len(items), size)
     sizes = {key: len(split) for key, split in splits.items()}
-    return assemble(name, images, np.array([label for _, label in items]), sizes, seed=seed)
+    labels = [label for _, label in items]
+    return assemble(name, images, np.array(labels), sizes, sorted(set(labels)), seed)
 
 # %% ../../nbs/lib/data/folders.ipynb #ffca981a
 def read_folders(root: Path, size: Size | None = None, seed: int = 0) -> Dataset:

@@ -14,10 +14,11 @@ from typing import IO
 import numpy as np
 import torch
 from PIL import Image, ImageOps
+from torch import Tensor
+
 from ..runtime.device import require_memory
 from ..runtime.errors import InputError
 from ..runtime.files import reading
-from torch import Tensor
 
 # %% ../../nbs/lib/data/pictures.ipynb #be005b50
 Size = tuple[int, int]  # height, width
@@ -44,9 +45,9 @@ def decode(file: Path | IO[bytes], size: Size | None = None) -> Tensor:
     """One picture as uint8 (C, H, W), with one channel if it is grey and otherwise three."""
     with Image.open(file) as opened:
         picture = ImageOps.exif_transpose(opened)
-    if picture.mode in ("F", "I"):
+    if picture.mode == "F" or (picture.mode == "I" and opened.format != "PPM"):
         raise ValueError("its 32-bit pixels have no fixed white; save it with 8 or 16 bits")
-    if picture.mode.startswith("I;16"):
+    if picture.mode.startswith("I"):
         picture = Image.fromarray((np.asarray(picture) / 257).round().astype(np.uint8))
     mode = "L" if picture.mode in ("1", "L", "LA") else "RGB"
     if picture.has_transparency_data:

@@ -11,14 +11,15 @@ from collections.abc import Sequence
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from .style import BLUE, GREY, ORANGE, literal, look, over_epochs, panels
+from ..attacks.standard import pgd_examples
 from torch import Tensor, nn
 
 from ..attacks.threat import Threat, budget_text
 from ..data.dataset import Samples, as_floats
-from ..evaluation.suite import Target, pgd_examples
+from ..evaluation.suite import Target
 from ..models.network import frozen
 from ..runtime.randomness import stream
+from .style import BLUE, GREY, ORANGE, literal, look, over_epochs, panels
 from ..training.run import Run
 
 # %% ../../nbs/lib/study/run_plots.ipynb #03ea0529

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['BLACK', 'BLUE', 'RED', 'GREEN', 'PINK', 'ORANGE', 'SKY', 'GREY', 'COLOURS', 'MARKERS', 'DASHES', 'look', 'nth',
-           'literal', 'panels', 'over_epochs']
+           'literal', 'panels', 'over_epochs', 'frame_in_3d']
 
 # %% ../../nbs/lib/study/style.ipynb #cc218072
 import math
@@ -90,3 +90,13 @@ def over_epochs(axes: Axes, epochs: Any, values: Any, **style: Any) -> None:
     axes.plot(epochs, values, markevery=max(1, len(epochs) // 12), **style)
     axes.set_xlabel("epoch")
     axes.locator_params(axis="x", integer=True)
+
+
+def frame_in_3d(axes: Any, title: str, axis_name: str) -> None:
+    """Label a 3-D panel of vectors that are no longer than one."""
+    for number, axis in enumerate("xyz", 1):
+        axes.set(**{f"{axis}lim": (-1, 1), f"{axis}ticks": [-1, 0, 1]})
+        getattr(axes, f"set_{axis}label")(f"{axis_name} {number}", labelpad=-6)
+    axes.tick_params(pad=-2, labelsize=7)
+    axes.set_box_aspect((1, 1, 1), zoom=0.85)
+    axes.set_title(title)

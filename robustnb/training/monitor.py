@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
+from ..attacks.standard import pgd_examples
 
 from ..analysis.features import snapshot
 from ..attacks.threat import Threat
 from ..data.dataset import Samples, as_floats, deal
-from ..evaluation.suite import pgd_examples
 from ..models.network import Network, frozen
 from ..runtime.randomness import seeded, stream
 from .loop import Trainer

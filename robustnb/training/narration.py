@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
-from ..evaluation.suite import SLOW, attack_names
-from .settings import Settings
 
 from ..attacks.threat import budget_text
+from ..evaluation.suite import SLOW, attack_names
 from ..runtime.progress import duration
+from .settings import Settings
 
 # %% ../../nbs/lib/training/narration.ipynb #753b3bf2
 def settings_text(config: Mapping[str, Any]) -> str:
@@ -36,7 +36,7 @@ def settings_text(config: Mapping[str, Any]) -> str:
 def epoch_text(row: Mapping[str, float], epochs: int, seconds_left: float) -> str:
     """One epoch's line."""
     return (
-        f"epoch {row['epoch']:>{len(str(epochs))}}/{epochs}  loss {row['loss']:.3f}  validation: clean "
+        f"epoch {row['epoch']:>{len(str(epochs))}}/{epochs}  loss {row['base_loss']:.3f}  validation: clean "
         f"{row['val_clean']:.1%}, PGD-10 {row['val_robust']:.1%}  {duration(seconds_left)} left"
     )
 

@@ -10,21 +10,20 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from .recipes import Recipe, paper_recipe
-from .settings import Settings
-
 from ..attacks.threat import check_budget
 from ..data.dataset import Dataset
 from ..data.load import standard_name
 from ..methods.catalogue import options_of, parse_method
 from ..runtime.device import pick_device, pick_precision
 from ..runtime.errors import InputError
+from .recipes import Recipe, paper_recipe
+from .settings import Settings
 
 # %% ../../nbs/lib/training/presets.ipynb #64867f68
 def _quick(given: Mapping[str, Any], data: Dataset, name: str | None) -> Recipe:
     count = given.get("train_size", len(data.train_labels))
     work = count * max(1, data.train_images[0, 0].numel() / 32**2)
-    values: Recipe = {"epochs": min(30, max(2, round(300_000 / work))), "autoattack_size": 128}
+    values: Recipe = {"epochs": min(30, max(2, round(350_000 / work))), "autoattack_size": 128}
     values["batch_size"] = 128 if count >= 5000 else 64 if count >= 500 else 16
     values["flip"] = name in ("cifar10", "cifar100", "tiny-imagenet")
     if name == "digits":
@@ -90,7 +89,7 @@ def resolve(given: Mapping[str, Any], data: Dataset) -> tuple[Settings, dict[str
     }
 
     chosen = Settings(**{key: values[key] for key in asdict(Settings()) if key in values})
-    stride = 1 if chosen.steps == 1 else max(0.25, 1.25 / chosen.steps)
+    stride = 1 if chosen.steps == 1 else max(0.25, 1.5 / chosen.steps)
     settings = replace(
         chosen,
         step_size=chosen.step_size or stride * chosen.eps,

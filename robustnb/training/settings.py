@@ -10,14 +10,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..evaluation.suite import attack_names
-from .schedule import read_schedule
-
 from ..attacks.threat import Norm
+from ..evaluation.suite import attack_names
 from ..methods.catalogue import PARTS, options_of, parse_method
 from ..models.build import model_name
 from ..runtime.errors import InputError
 from ..runtime.options import Parameter, option, parameters_of, read_all
+from .schedule import read_schedule
 
 # %% ../../nbs/lib/training/settings.ipynb #0ec2985d
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Settings:
         None, "The layer whose input is the features. Unset: the last linear layer."
     )
 
-    epochs: int = option(6, "Passes over the training set.", ge=1)
+    epochs: int = option(7, "Passes over the training set.", ge=1)
     batch_size: int = option(
         128, "Images a step. An epoch's last, incomplete batch is left out.", ge=2
     )
@@ -79,7 +78,7 @@ class Settings:
     steps: int = option(2, "Steps of the training attack.", ge=1)
     step_size: float | None = option(
         None,
-        "Their size. Unset: eps for one step, else the larger of eps/4 and 1.25 eps/steps.",
+        "Their size. Unset: eps for one step, else the larger of eps/4 and 1.5 eps/steps.",
         gt=0,
     )
 
