@@ -9,7 +9,9 @@ from pathlib import Path
 
 def sources(root: Path) -> dict[Path, bytes]:
     files = [*root.glob("robustnb/**/*.py"), *root.glob("nbs/lib/**/*.ipynb")]
-    return {f.relative_to(root): f.read_bytes() for f in files if ".ipynb_checkpoints" not in f.parts}
+    return {
+        f.relative_to(root): f.read_bytes() for f in files if ".ipynb_checkpoints" not in f.parts
+    }
 
 
 checkout = Path(__file__).resolve().parents[1]

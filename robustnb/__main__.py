@@ -12,14 +12,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .study.audit import AuditSettings, audit
-from .study.audit_report import write_audit
-
 from . import __version__
 from .methods.catalogue import parse_method
+from .runtime.device import pick_device
 from .runtime.errors import InputError, unknown
+from .runtime.group import join_group
 from .runtime.options import Parameter, option, parameters_of
 from .runtime.progress import say
+from .study.audit import AuditSettings, audit
 from .training.run import load_run
 from .training.settings import all_parameters
 from .training.train import train
@@ -37,8 +37,11 @@ def _evaluate(**parameters: Any) -> None:
     found = audit(**parameters)
     if len(found.curve):
         say(found.curve.to_string())
-    if found.settings.report_dir:
-        say(f"Wrote {write_audit(found, found.settings.report_dir)}")
+    if folder := found.settings.report_dir:
+        from robustnb.study.audit_report import write_audit  # loads Matplotlib
+
+        group = join_group(pick_device(found.settings.device))
+        say(f"Wrote {group.once(lambda: write_audit(found, folder))}")
 
 
 def _export(**parameters: Any) -> None:

@@ -48,7 +48,9 @@ def same_weights(one, other, which="last"):
 
 
 def contents(folder):
-    return {f: (f.read_bytes(), f.stat().st_mtime_ns) for f in Path(folder).rglob("*") if f.is_file()}
+    return {
+        f: (f.read_bytes(), f.stat().st_mtime_ns) for f in Path(folder).rglob("*") if f.is_file()
+    }
 
 
 class Killed(BaseException):

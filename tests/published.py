@@ -21,7 +21,10 @@ class Published(nn.Module):
         super().__init__()
         self.conv1 = nn.Conv2d(3, stem, 3, 2, 1)
         for number, (before, after) in enumerate(zip((stem, *widths), widths, strict=False), 1):
-            self.add_module(f"layer{number}", nn.Sequential(Residual(before, after, 2), Residual(after, after, 1)))
+            self.add_module(
+                f"layer{number}",
+                nn.Sequential(Residual(before, after, 2), Residual(after, after, 1)),
+            )
         self.linear1 = nn.Linear(widths[-1] * (16 >> len(widths)) ** 2, 100)
         self.linear2 = nn.Linear(100, 10)
 

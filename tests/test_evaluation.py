@@ -20,7 +20,10 @@ from robustnb.evaluation.sanity import compare
 
 def linear_problem(classes, count=24):
     torch.manual_seed(classes)
-    model, images = nn.Sequential(nn.Flatten(), nn.Linear(16, classes)), 0.3 + 0.4 * torch.rand(count, 1, 4, 4)
+    model, images = (
+        nn.Sequential(nn.Flatten(), nn.Linear(16, classes)),
+        0.3 + 0.4 * torch.rand(count, 1, 4, 4),
+    )
     model[1].bias.data = -model[1].weight.data.sum(1) / 2
     return model, images, model(images).argmax(1)
 
@@ -36,7 +39,9 @@ def exact_reach(model, images, labels, norm):
 def test_autoattack_finds_a_linear_models_exact_robustness(classes, norm):
     model, images, labels = linear_problem(classes)
     reach = exact_reach(model, images, labels, norm)
-    result = rn.evaluate(model, images, labels, reach.quantile(0.5).item(), "autoattack,fast", norm=norm)
+    result = rn.evaluate(
+        model, images, labels, reach.quantile(0.5).item(), "autoattack,fast", norm=norm
+    )
     for name in ("autoattack", "fast", "worst"):
         assert torch.equal(result.survived[name], reach > reach.quantile(0.5))
 
@@ -44,7 +49,9 @@ def test_autoattack_finds_a_linear_models_exact_robustness(classes, norm):
 def test_autoattack_equals_a_direct_call(digits):
     model = tiny(model="mlp", train_size=None).model
     images, labels = digits.test_images[:40] / 255, digits.test_labels[:40]
-    direct = AutoAttack(model, eps=0.12, seed=3).run_standard_evaluation(images, labels, batch_size=40)
+    direct = AutoAttack(model, eps=0.12, seed=3).run_standard_evaluation(
+        images, labels, batch_size=40
+    )
     ours = rn.evaluate(model, images, labels, 0.12, "autoattack", seed=3, device="cpu")
     assert torch.equal(ours.survived["autoattack"], direct[1] == labels)
     assert 0 < ours.accuracy["autoattack"] < ours.accuracy["clean"]
@@ -84,7 +91,9 @@ MASKS = {
 @pytest.mark.parametrize("message", MASKS)
 def test_each_kind_of_masking_is_caught(message, trained, digits):
     with pytest.warns(rn.RobustnessWarning) as caught:
-        result = rn.evaluate(Masked(trained.model, **MASKS[message]), *digits.test.take(slice(100)), 0.15, "pgd10")
+        result = rn.evaluate(
+            Masked(trained.model, **MASKS[message]), *digits.test.take(slice(100)), 0.15, "pgd10"
+        )
     assert [str(warning.message) for warning in caught] == result.warnings
     with pytest.warns(rn.RobustnessWarning, match=message):
         warnings.warn(" ".join(result.warnings), rn.RobustnessWarning, stacklevel=1)
@@ -94,7 +103,9 @@ def test_the_worst_case_sees_through_a_cut_gradient(trained, digits):
     sample = digits.test.take(slice(60))
     honest = rn.evaluate(trained.model, *sample, 0.2, "pgd20").accuracy["pgd20"]
     with pytest.warns(rn.RobustnessWarning):
-        masked = rn.evaluate(Masked(trained.model, torch.detach), *sample, 0.2, "pgd20,fast", source=trained.model)
+        masked = rn.evaluate(
+            Masked(trained.model, torch.detach), *sample, 0.2, "pgd20,fast", source=trained.model
+        )
     assert masked.accuracy["pgd20"] > 0.8 and masked.accuracy["worst"] <= honest + 0.05 < 0.5
     assert any(warning.startswith("transfer breaks") for warning in masked.warnings)
 
@@ -122,9 +133,19 @@ def test_the_model_and_the_global_state_come_back_as_they_were(trained, digits):
     def everything():
         return {
             "weights": {key: value.tolist() for key, value in model.state_dict().items()},
-            "modes": [(m.training, len(m._forward_pre_hooks), len(m._forward_hooks)) for m in model.modules()],
-            "gradients": [(p.requires_grad, p.stride(), p.grad is not None and p.grad.tolist()) for p in model.parameters()],
-            "random": (torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()),
+            "modes": [
+                (m.training, len(m._forward_pre_hooks), len(m._forward_hooks))
+                for m in model.modules()
+            ],
+            "gradients": [
+                (p.requires_grad, p.stride(), p.grad is not None and p.grad.tolist())
+                for p in model.parameters()
+            ],
+            "random": (
+                torch.get_rng_state().tolist(),
+                np.random.get_state()[1].tolist(),
+                random.getstate(),
+            ),
             "trace": sys.gettrace(),
         }
 
@@ -134,7 +155,9 @@ def test_the_model_and_the_global_state_come_back_as_they_were(trained, digits):
     try:
         before = everything()
         with torch.inference_mode(), torch.autocast("cpu"):
-            found = rn.evaluate(model, sample.images / 255, sample.labels, 0.15, "pgd10,fast").accuracy
+            found = rn.evaluate(
+                model, sample.images / 255, sample.labels, 0.15, "pgd10,fast"
+            ).accuracy
         assert everything() == before and found == expected
     finally:
         sys.settrace(earlier)
@@ -169,16 +192,22 @@ def test_bad_input(change, message):
 def test_an_attack_that_leaves_the_ball_gains_nothing(monkeypatch):
     model, images, labels = linear_problem(2)
     reach = exact_reach(model, images, labels, "linf")
-    monkeypatch.setattr(suite, "run_ensemble", lambda _, clean, *a, **k: 1 - clean)  # flips every label
+    monkeypatch.setattr(
+        suite, "run_ensemble", lambda _, clean, *a, **k: 1 - clean
+    )  # flips every label
     result = rn.evaluate(model, images, labels, reach.quantile(0.5).item(), "fab")
     assert result.survived["fab"][reach > reach.quantile(0.5)].all()
 
 
 def test_restarts_and_subsets(trained, digits):
     one, five = (rn.evaluate(trained.model, *digits.test, 0.15, "pgd2", restarts=n) for n in (1, 5))
-    assert (five.survived["pgd2"] <= one.survived["pgd2"]).all() and five.accuracy["pgd2"] < one.accuracy["pgd2"]
+    assert (five.survived["pgd2"] <= one.survived["pgd2"]).all() and five.accuracy[
+        "pgd2"
+    ] < one.accuracy["pgd2"]
     by_class = one.by_class()
-    assert by_class.pgd2[3] == pytest.approx(one.survived["pgd2"][digits.test_labels == 3].double().mean().item())
+    assert by_class.pgd2[3] == pytest.approx(
+        one.survived["pgd2"][digits.test_labels == 3].double().mean().item()
+    )
     few = rn.evaluate(*linear_problem(2), 0.01, "pgd10,fab", autoattack_size=5)
     assert [few.summary()["samples"][name] for name in ("pgd10", "fab")] == [24, 5]
 
@@ -194,7 +223,9 @@ def test_a_killed_evaluation_resumes(trained, digits, monkeypatch):
         return survivors(self, name, clean, labels, batch)
 
     def run():
-        return rn.evaluate(trained.model, *digits.test, 0.15, "pgd10", batch_size=100, cache_dir="cache")
+        return rn.evaluate(
+            trained.model, *digits.test, 0.15, "pgd10", batch_size=100, cache_dir="cache"
+        )
 
     whole = run()
     monkeypatch.setattr(suite.Suite, "survivors", counted)

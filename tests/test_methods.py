@@ -11,6 +11,7 @@ from robustnb.methods.method import Method
 BASES = [part.name for part in BUILT_IN if issubclass(part, rn.Base)]
 ADD_ONS = [f"at+{part.name}" for part in BUILT_IN if issubclass(part, rn.AddOn)]
 MIXTURES = ["trades+awp+sd+tart", "mart+tart", "gairat+tart", "fs+sd+tart", "clean+sd"]
+MIXTURES += ["trades+las", "at+awp+las+rat+scr", "trades+rat"]
 every_method = pytest.mark.parametrize("method", BASES + ADD_ONS + MIXTURES)
 
 
@@ -42,7 +43,7 @@ def test_attack_stays_in_the_ball(own, norm, eps, monkeypatch):
 
     monkeypatch.setattr(Method, "perturb", watched)
     tiny(**own, norm=norm, eps=eps, epochs=1, train_size=64, augment=True)
-    limit = eps * (15 / 8 if own["method"].endswith("las") else 1)  # LAS chooses each budget
+    limit = eps * (15 / 8 if own["method"].endswith("+las") else 1)  # LAS chooses each budget
     assert max(reached) <= limit + 1e-6
     assert max(reached) > eps / 2 or own["method"].startswith("clean")
 
@@ -55,7 +56,9 @@ def test_resumes_exactly(own, monkeypatch):
         interrupted(monkeypatch, after, **parameters, run_dir="broken")
     resumed = tiny(**parameters, run_dir="broken")
     assert same_weights("whole", "broken") and same_weights("whole", "broken", "best")
-    assert whole.history.drop(columns="train_seconds").equals(resumed.history.drop(columns="train_seconds"))
+    assert whole.history.drop(columns="train_seconds").equals(
+        resumed.history.drop(columns="train_seconds")
+    )
 
 
 def test_no_two_methods_end_with_the_same_weights(trained):
@@ -68,9 +71,9 @@ def test_no_two_methods_end_with_the_same_weights(trained):
 @pytest.mark.parametrize("method", [m for m in BASES + ADD_ONS if m not in ("fs", "lat")])
 def test_a_step_never_reads_from_the_device(method):
     """Meta tensors have no values, so `.item()`, `if tensor` or a data-dependent shape would raise."""
-    from robustnb.training.train import plan
+    from robustnb.training.plan import plan
 
-    trainer, _, _ = plan(**TINY, method=method)
+    trainer = plan(**TINY, method=method).trainer
     trainer.prepare()
     step = on_meta_device(trainer)
     trainer.method.train_step(step, lambda loss: loss.backward())
@@ -89,13 +92,20 @@ def on_meta_device(trainer):
                 setattr(part, name, Bases(value.orthonormal.to("meta")))
             elif hasattr(value, "model"):
                 value.model.to("meta")
-    clean, labels = torch.empty(32, 1, 8, 8, device="meta"), torch.empty(32, dtype=torch.long, device="meta")
-    return rn.Step(trainer.setup, clean, labels, clean, labels, torch.Generator(), number=1, progress=1)
+    clean, labels = (
+        torch.empty(32, 1, 8, 8, device="meta"),
+        torch.empty(32, dtype=torch.long, device="meta"),
+    )
+    return rn.Step(
+        trainer.setup, clean, labels, clean, labels, torch.Generator(), number=1, progress=1
+    )
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_learns(precision):
-    run = tiny(method="trades+awp+sd+tart", model="mlp", precision=precision, epochs=3, train_size=None)
+    run = tiny(
+        method="trades+awp+sd+tart", model="mlp", precision=precision, epochs=3, train_size=None
+    )
     assert run.results["accuracy"]["best"]["clean"] > 0.8
 
 

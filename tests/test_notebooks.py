@@ -13,7 +13,9 @@ NOTEBOOKS = sorted((ROOT / "nbs").glob("*.ipynb"))
 
 def papermill(name, **parameters):
     arguments = [word for key, value in parameters.items() for word in ("-p", key, value)]
-    return python("-m", "papermill", ROOT / f"nbs/{name}.ipynb", "out.ipynb", *arguments, IN_TEST="1")
+    return python(
+        "-m", "papermill", ROOT / f"nbs/{name}.ipynb", "out.ipynb", *arguments, IN_TEST="1"
+    )
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -24,20 +26,38 @@ def test_papermill_can_find_the_parameters(path):
 
 
 def test_the_main_notebook():
-    given = {"base": "trades+awp", "eps": "16/255", "augment": "false", "awp_gamma": 0.002, "epochs": 3}
+    given = {
+        "base": "trades+awp",
+        "eps": "16/255",
+        "augment": "false",
+        "awp_gamma": 0.002,
+        "epochs": 3,
+    }
     done = papermill("10_train_sd", **given, run_dir="run", report_dir="report")
     assert done.returncode == 0, done.stderr
     settings = rn.load_run("run").config["settings"]
     assert (settings["method"], settings["eps"]) == ("trades+awp+sd", 16 / 255)
     assert (settings["augment"], settings["awp_gamma"]) == (False, 0.002)
 
-    assert done.stderr.index("Expected time") < done.stderr.index("epoch 1/3")  # live in the terminal
+    assert done.stderr.index("Expected time") < done.stderr.index(
+        "epoch 1/3"
+    )  # live in the terminal
     assert done.stderr.count(" left\n") == 3
-    outputs = [out for cell in json.loads(Path("out.ipynb").read_bytes())["cells"] for out in cell.get("outputs", [])]
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 3 and len(outputs) < 25
+    outputs = [
+        out
+        for cell in json.loads(Path("out.ipynb").read_bytes())["cells"]
+        for out in cell.get("outputs", [])
+    ]
+    assert (
+        sum("image/png" in output.get("data", {}) for output in outputs) == 3 and len(outputs) < 25
+    )
     assert str(Path.cwd()) not in Path("report/README.md").read_text()
 
 
 def test_a_misspelt_parameter_stops_the_notebook():
     done = papermill("11_train_tart", datset="cifar10")
-    assert done.returncode == 1 and "Did you mean 'dataset'" in done.stderr and not Path("runs").exists()
+    assert (
+        done.returncode == 1
+        and "Did you mean 'dataset'" in done.stderr
+        and not Path("runs").exists()
+    )

@@ -20,11 +20,17 @@ from robustnb.data.dataset import Samples
 from robustnb.geometry.volumes import shrink, span
 from robustnb.methods.at import AT
 from robustnb.methods.awp import AWP
+from robustnb.methods.bilateral import bilateral_targets
+from robustnb.methods.fat import FAT
 from robustnb.methods.fs import FS, transport_distance
 from robustnb.methods.gairat import GAIRAT, gairat_weights
 from robustnb.methods.interface import Setup, Step
+from robustnb.methods.las import budget_each
+from robustnb.methods.lbgat import lbgat_loss
 from robustnb.methods.mart import mart_loss
 from robustnb.methods.method import Method
+from robustnb.methods.rat import RAT
+from robustnb.methods.sat import SAT
 from robustnb.methods.trades import TRADES, trades_loss
 from robustnb.models.build import build_model
 from robustnb.models.network import Network, Output
@@ -34,7 +40,9 @@ ORACLES = json.loads(Path(__file__).with_name("oracles.json").read_text())
 
 def tensors(value):
     if isinstance(value, dict):
-        return SimpleNamespace(**{k.replace("lambda", "lambda_"): tensors(v) for k, v in value.items()})
+        return SimpleNamespace(
+            **{k.replace("lambda", "lambda_"): tensors(v) for k, v in value.items()}
+        )
     if not isinstance(value, list):
         return value
     if not torch.tensor(value).is_floating_point():
@@ -76,11 +84,18 @@ def step_of(given, method):
     options = vars(given)
     clean = options.get("x", options.get("x_adv")).detach()
     labels = options.get("labels", torch.zeros(len(clean), dtype=torch.long))
-    threat, attack = Threat(options.get("eps", 8 / 255)), (options.get("steps"), options.get("step_size"))
+    threat, attack = (
+        Threat(options.get("eps", 8 / 255)),
+        (options.get("steps"), options.get("step_size")),
+    )
     network, train = Network(model, clean), Samples(clean, labels)
-    setup = Setup(network, train, 3, threat, *attack, len(clean), 0, method.base, method.names, Path())
+    setup = Setup(
+        network, train, 3, threat, *attack, len(clean), 0, method.base, method.names, Path()
+    )
     adversarial = options.get("x_adv", clean).detach()
-    return Step(setup, clean, labels, adversarial, torch.arange(len(clean)), torch.Generator()), named
+    return Step(
+        setup, clean, labels, adversarial, torch.arange(len(clean)), torch.Generator()
+    ), named
 
 
 @pytest.fixture
@@ -124,7 +139,9 @@ def test_cw(name):
 @cases("fs_ot")
 def test_transport_distance(name):
     given, expected = case(name)
-    close(distance := transport_distance(given.features_clean, given.features_adv), expected.distance)
+    close(
+        distance := transport_distance(given.features_clean, given.features_adv), expected.distance
+    )
     gradients_match(distance, given, expected)
 
 
@@ -134,7 +151,10 @@ def test_the_rate_form_is_the_coding_rate(name):
     omega = given.features.shape[1] / given.eps
     classes = shrink(given.features, given.labels, omega)
     close(classes, expected.rate_classes)
-    close(loss := classes - given.gamma2 * span(given.features, given.gamma1 * omega, "rate"), expected.loss)
+    close(
+        loss := classes - given.gamma2 * span(given.features, given.gamma1 * omega, "rate"),
+        expected.loss,
+    )
     (gradient,) = torch.autograd.grad(loss, given.features)
     # The authors add 1e-8 to each class's size, which shows in the last digits.
     torch.testing.assert_close(gradient, expected.grad_features, rtol=1e-6, atol=1e-8)
@@ -166,6 +186,56 @@ def test_fs_step(start_at):
     method.perturb(step)
     close(step.adversarial, expected.x_adv)
     close(method.loss(step), expected.loss)
+
+
+@cases("lbgat")
+def test_lbgat(name):
+    given, expected = case(name)
+    loss = lbgat_loss(
+        given.logits_clean, given.logits_adv, given.logits_teacher, given.labels, given.beta
+    )
+    close(loss, expected.loss)
+    gradients_match(loss, given, expected)
+
+
+def test_bilateral_labels():
+    given, expected = case("bilateral_labels")
+    close(
+        bilateral_targets(given.logits_clean, given.labels, given.beta, given.gamma),
+        expected.targets,
+    )
+
+
+def test_rat():
+    given, expected = case("rat_loss")
+    clean, adversarial = (
+        Output(F.linear(h, given.W, given.b), h) for h in (given.features_clean, given.features_adv)
+    )
+    setup = SimpleNamespace(base=TRADES(given.beta))
+    step = SimpleNamespace(
+        setup=setup, labels=given.labels, clean_output=clean, output=adversarial, notes={}
+    )
+    close(loss := Method(setup.base, [RAT(given.alpha)]).loss(step), expected.loss)
+    gradients_match(loss, given, expected)
+
+
+@pytest.mark.parametrize("name", ["fat_early_stop_tau0", "fat_early_stop_tau2", "sat_attack"])
+def test_attacks_that_stop_early(name, start_at):
+    given, expected = case(name)
+    base = SAT(given.gap) if name == "sat_attack" else FAT(given.tau, given.omega)
+    step, _ = step_of(given, method := Method(base))
+    start_at(given.start_noise)
+    method.perturb(step := replace(step, progress=1))
+    close(step.adversarial, expected.x_adv)
+
+
+def test_las_attack(start_at):
+    given, expected = case("las_attack")
+    step, _ = step_of(given, Method(AT()))
+    start_at(given.start_noise)
+    sizes = (given.eps_255.double() / 255, given.step_size_255.double() / 255)
+    budget_each(attack := AT().attack(step), *sizes, given.steps, most_steps=14)
+    close(pgd(step.setup.network, step.clean, attack), expected.x_adv)
 
 
 @cases("awp")

@@ -48,7 +48,10 @@ def test_every_kind_of_picture_is_what_a_person_sees():
         (save("deep.tiff", deep), grey),
         (save("deep.pgm", deep), grey),
         (save("turned.png", PICTURE.transpose(Image.Transpose.ROTATE_90), exif=turned), PICTURE),
-        (save("clear.png", Image.new("P", (3, 2)), transparency=0), Image.new("RGB", (3, 2), "white")),
+        (
+            save("clear.png", Image.new("P", (3, 2)), transparency=0),
+            Image.new("RGB", (3, 2), "white"),
+        ),
     ]
     for file, seen in pairs:
         assert np.array_equal(decode(file).permute(1, 2, 0), np.atleast_3d(seen)), file
@@ -56,13 +59,22 @@ def test_every_kind_of_picture_is_what_a_person_sees():
 
 def test_clutter_is_ignored():
     tidy = rn.load_dataset(tree("train/a", "train/b", "test/a", "test/b"))
-    for junk in (".DS_Store", "README.md", "train/Thumbs.db", "train/a/._0.png", "train/a/notes.txt", "__MACOSX/train/a/0.png"):
+    for junk in (
+        ".DS_Store",
+        "README.md",
+        "train/Thumbs.db",
+        "train/a/._0.png",
+        "train/a/notes.txt",
+        "__MACOSX/train/a/0.png",
+    ):
         Path("root", junk).parent.mkdir(parents=True, exist_ok=True)
         Path("root", junk).write_text("junk")
     tree("train/.ipynb_checkpoints", "train/a/.ipynb_checkpoints")
     Path("root/train/empty").mkdir()
     Path("root/train/a/4.png").rename("root/train/a/4.PNG")
-    assert rn.load_dataset("root").fingerprint == rn.load_dataset(".").fingerprint == tidy.fingerprint
+    assert (
+        rn.load_dataset("root").fingerprint == rn.load_dataset(".").fingerprint == tidy.fingerprint
+    )
 
 
 @pytest.mark.parametrize("name", ["val", "Valid", "validation", "TEST", "test_set"])
@@ -72,7 +84,11 @@ def test_a_held_out_folder_may_lack_a_class(name):
 
 
 def test_a_validation_folder_is_used_for_validation():
-    run = tiny(dataset=tree("train/a", "train/b", "val/a", "test/a", "test/b"), train_size=None, val_size=None)
+    run = tiny(
+        dataset=tree("train/a", "train/b", "val/a", "test/a", "test/b"),
+        train_size=None,
+        val_size=None,
+    )
     assert [run.config["data"][split] for split in ("train", "validation", "test")] == [10, 5, 10]
 
 
@@ -166,7 +182,9 @@ def test_parquet_equals_the_same_arrays():
         return file.getvalue()
 
     np.savez("clean.npz", images=IMAGES, labels=LABELS)
-    pq.write_table(pa.table({"Label": LABELS + 1, "photo": [*map(encoded, NHWC)]}), "theirs.parquet")
+    pq.write_table(
+        pa.table({"Label": LABELS + 1, "photo": [*map(encoded, NHWC)]}), "theirs.parquet"
+    )
     assert rn.load_dataset("theirs.parquet").fingerprint == rn.load_dataset("clean.npz").fingerprint
     (file := Path("theirs.parquet")).write_bytes(file.read_bytes()[:500])
     with pytest.raises(rn.InputError, match=r"theirs\.parquet"):

@@ -72,14 +72,25 @@ def vision_transformer(num_classes):
 
 
 @pytest.mark.parametrize(
-    ("name", "head"), [("torchvision.models:resnet18", "fc"), ("test_own_model:vision_transformer", "head")]
+    ("name", "head"),
+    [("torchvision.models:resnet18", "fc"), ("test_own_model:vision_transformer", "head")],
 )
 def test_library_models(name, head, colour):
-    run = tiny(dataset=colour, model=name, method="at+sd", epochs=1, train_size=32, batch_size=16, val_size=10)
+    run = tiny(
+        dataset=colour,
+        model=name,
+        method="at+sd",
+        epochs=1,
+        train_size=32,
+        batch_size=16,
+        val_size=10,
+    )
     model, images = rn.load_run(run.path).model, colour.test_images[:3] / 255
     logits, features = Network(model, images)(images)
     torch.testing.assert_close(getattr(model, head)(features), logits)
-    torch.testing.assert_close(torch.export.load(run.export("model.pt2")).module()(images), logits, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        torch.export.load(run.export("model.pt2")).module()(images), logits, atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.", "module._orig_mod."])
@@ -127,5 +138,12 @@ def test_published_models_give_their_published_accuracy(name, clean):
     file = Path(os.environ["ROBUSTNB_DATA"], f"checkpoints/cifar10_{name}.pth")
     if not file.exists():
         pytest.skip(f"needs {file.name}")
-    found = audit(model=f"published:{name}", weights=file, mean=MEAN, std=STD, dataset="cifar10", attacks="none")
+    found = audit(
+        model=f"published:{name}",
+        weights=file,
+        mean=MEAN,
+        std=STD,
+        dataset="cifar10",
+        attacks="none",
+    )
     assert found.result.accuracy == {"clean": clean}

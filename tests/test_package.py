@@ -14,7 +14,10 @@ def test_packages_import_only_from_lower_floors():
     for path in ROOT.glob("robustnb/*/*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.ImportFrom) and node.level == 2 and node.module:
-                assert FLOORS[node.module.split(".")[0]] < FLOORS[path.parent.name], (path, node.module)
+                assert FLOORS[node.module.split(".")[0]] < FLOORS[path.parent.name], (
+                    path,
+                    node.module,
+                )
 
 
 def test_the_installed_package_trains_without_the_notebook_tools():

@@ -63,24 +63,41 @@ def test_bad_input_is_refused_before_anything_is_written(given, message):
 
 def test_loose_spellings_are_the_same_run():
     tidy = tiny(method="at+sd", eps=8 / 255, augment=False, attacks="pgd20,cw", seed=1)
-    loose = {"dataset": "Digits", "method": " SD+AT", "eps": "8 / 255", "augment": "False", "lr": "None"}
+    loose = {
+        "dataset": "Digits",
+        "method": " SD+AT",
+        "eps": "8 / 255",
+        "augment": "False",
+        "lr": "None",
+    }
     loose |= {"attacks": ["PGD-20", "C&W"], "seed": np.int64(1), "epochs": "2", "model": "Small"}
     assert rn.train(**TINY | loose).path == tidy.path
 
 
 def test_the_command_line_reports_errors_without_a_traceback(capsys):
     assert main(["train", "--bach-size", "8"]) == 2
-    assert capsys.readouterr().err == "Error: Unknown flag '--bach-size'. Did you mean '--batch-size'?\n"
+    assert (
+        capsys.readouterr().err
+        == "Error: Unknown flag '--bach-size'. Did you mean '--batch-size'?\n"
+    )
 
 
 def resolved(digits, **given):
-    settings, options = resolve(read_parameters({"preset": "paper", "dataset": "cifar10"} | given), digits)
+    settings, options = resolve(
+        read_parameters({"preset": "paper", "dataset": "cifar10"} | given), digits
+    )
     return vars(settings) | options
 
 
 def test_a_row_of_sds_table_1(digits):
     found = resolved(digits, dataset="Tiny-ImageNet", method="at+awp+sd")
-    expected = {"model": "preactresnet18-tiny", "batch_size": 120, "epochs": 130, "lr": 0.1, "steps": 7}
+    expected = {
+        "model": "preactresnet18-tiny",
+        "batch_size": 120,
+        "epochs": 130,
+        "lr": 0.1,
+        "steps": 7,
+    }
     expected |= {"sd_d": 150, "sd_k": 400, "sd_gamma": 0.3, "sd_lambda": 0.01, "sd_omega": 0.5}
     expected |= {"eps": 8 / 255, "step_size": 2 / 255, "weight_decay": 5e-4, "nesterov": False}
     assert {key: found[key] for key in expected} == expected

@@ -31,7 +31,9 @@ main(sys.argv[3:])
 def test_the_folder_holds_what_is_documented(digits):
     run = tiny(method="at+sd", attacks="fgsm,pgd20", eval_size=100)
     assert run.path.parent == Path("runs").absolute() and run.path.name.startswith("digits-at+sd-")
-    config, results = (json.loads((run.path / f"{n}.json").read_text()) for n in ("config", "results"))
+    config, results = (
+        json.loads((run.path / f"{n}.json").read_text()) for n in ("config", "results")
+    )
     assert config["format"] == results["format"] == 1 and config["settings"]["sd_gamma"] == 0.5
     assert [config["data"][split] for split in ("train", "validation", "test")] == [128, 40, 100]
     assert {"epoch", "train_seconds", "loss", "lr", "train_robust", "val_clean"} <= {*run.history}
@@ -68,7 +70,9 @@ def test_the_best_checkpoint_is_chosen_on_validation(monkeypatch):
 
 
 def test_the_test_set_plays_no_part_in_training(digits):
-    other = rn.Dataset("digits", *digits.train, 255 - digits.test_images, digits.test_labels, digits.classes)
+    other = rn.Dataset(
+        "digits", *digits.train, 255 - digits.test_images, digits.test_labels, digits.classes
+    )
     one, two = (tiny(dataset=data) for data in (digits, other))
     assert one.path != two.path and same_weights(one.path, two.path, "best")
 
@@ -79,7 +83,9 @@ def test_a_finished_run_is_returned_untouched(monkeypatch):
     assert tiny().path == run.path and contents(run.path) == before
 
 
-@pytest.mark.parametrize("change", [{"lr": 0.05}, {"seed": 1}, {"method": "trades"}, {"image_size": 9}])
+@pytest.mark.parametrize(
+    "change", [{"lr": 0.05}, {"seed": 1}, {"method": "trades"}, {"image_size": 9}]
+)
 def test_a_folder_with_other_settings_is_refused_untouched(change):
     before = contents(tiny(run_dir="run").path)
     with pytest.raises(rn.InputError, match=f"different settings.*{next(iter(change))}"):

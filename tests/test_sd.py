@@ -18,7 +18,9 @@ def literal(features, labels, gamma, omega, form):
     r, N = Z.shape
     eye = torch.eye(r, dtype=Z.dtype)
     blocks = [Z[:, labels == i] for i in labels.unique()]
-    shrink = sum(b.shape[1] / (2 * N) * torch.logdet(eye + omega / b.shape[1] * b @ b.T) for b in blocks)
+    shrink = sum(
+        b.shape[1] / (2 * N) * torch.logdet(eye + omega / b.shape[1] * b @ b.T) for b in blocks
+    )
     span = {
         "identity": lambda: torch.logdet(eye + Z @ Z.T),
         "gram": lambda: (torch.linalg.svdvals(Z) ** 2 + 1e-4).log().sum(),
@@ -67,12 +69,16 @@ def test_the_attack_and_the_update_follow_the_displayed_objective():
 
     def terms(images):
         logits, features = network(images)
-        return F.cross_entropy(logits, labels), literal(features.double(), labels, 0.3, 0.2, "identity")
+        return F.cross_entropy(logits, labels), literal(
+            features.double(), labels, 0.3, 0.2, "identity"
+        )
 
     for _ in range(4):
         loss, diverge = terms(images.requires_grad_())
         (gradient,) = torch.autograd.grad(loss + diverge / 0.5, images)
-        images = (images.detach() + 0.05 * gradient.sign()).clamp(clean - 0.1, clean + 0.1).clamp(0, 1)
+        images = (
+            (images.detach() + 0.05 * gradient.sign()).clamp(clean - 0.1, clean + 0.1).clamp(0, 1)
+        )
     method.perturb(step)
     torch.testing.assert_close(step.adversarial, images)
     loss, diverge = terms(images)
@@ -86,7 +92,9 @@ def test_calibration_follows_algorithm_1():
 
     step = example_step(Method(Doubled(), [sd := SD()]))
     Method(Doubled()).perturb(step)
-    diverge = literal(step.output.features.double(), step.labels, 0.5, 0.05, "identity").abs().item()
+    diverge = (
+        literal(step.output.features.double(), step.labels, 0.5, 0.05, "identity").abs().item()
+    )
     loss = F.cross_entropy(step.output.logits, step.labels).item()
     assert sd.divisors.tolist() == pytest.approx([diverge / loss, diverge / (2 * loss)], rel=0.05)
 

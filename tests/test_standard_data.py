@@ -31,7 +31,9 @@ def write_cifar(root, name):
     for shift, (file, _) in enumerate(reference.train_list + reference.test_list):
         batch = {"data": np.roll(PIXELS, shift, 0).reshape(4, -1), key: [2, 0, 1, shift % 3]}
         (folder / file).write_bytes(pickle.dumps(batch, protocol=2))
-    (folder / reference.meta["filename"]).write_bytes(pickle.dumps({reference.meta["key"]: list("abc")}))
+    (folder / reference.meta["filename"]).write_bytes(
+        pickle.dumps({reference.meta["key"]: list("abc")})
+    )
     return reference
 
 
@@ -52,18 +54,31 @@ def test_cifar_is_read_as_torchvision_reads_it(name, monkeypatch):
 
 def test_svhn_is_read_as_torchvision_reads_it(monkeypatch):
     for split, labels in (("train", [10, 1, 2, 9]), ("test", [3, 10, 10, 1])):
-        savemat(f"{split}_32x32.mat", {"X": PIXELS.transpose(2, 3, 1, 0), "y": np.array(labels)[:, None]})
+        savemat(
+            f"{split}_32x32.mat",
+            {"X": PIXELS.transpose(2, 3, 1, 0), "y": np.array(labels)[:, None]},
+        )
     monkeypatch.setattr(datasets.svhn, "check_integrity", lambda *_: True)
     same_as_torchvision(*rn.load_dataset("SVHN", ".").test, datasets.SVHN(".", "test"))
 
 
 def test_tiny_imagenet_takes_test_labels_from_its_annotations():
-    for file, shade in (("train/n1/images/a", 0), ("train/n2/images/b", 0), ("val/images/v0", 50), ("val/images/v1", 200)):
+    for file, shade in (
+        ("train/n1/images/a", 0),
+        ("train/n2/images/b", 0),
+        ("val/images/v0", 50),
+        ("val/images/v1", 200),
+    ):
         (path := Path(f"tiny-imagenet-200/{file}.JPEG")).parent.mkdir(parents=True, exist_ok=True)
         Image.new("L" if shade else "RGB", (64, 64), shade).save(path)
-    Path("tiny-imagenet-200/val/val_annotations.txt").write_text("v1.JPEG\tn1\t0\t0\nv0.JPEG\tn2\t0\t0\n")
+    Path("tiny-imagenet-200/val/val_annotations.txt").write_text(
+        "v1.JPEG\tn1\t0\t0\nv0.JPEG\tn2\t0\t0\n"
+    )
     data = rn.load_dataset("tiny-imagenet", ".")
-    assert data.test_labels.tolist() == [0, 1] and data.test_images[:, 2, 0, 0].tolist() == [200, 50]
+    assert data.test_labels.tolist() == [0, 1] and data.test_images[:, 2, 0, 0].tolist() == [
+        200,
+        50,
+    ]
 
 
 def test_a_cifar_file_cannot_run_code():
@@ -93,7 +108,9 @@ def test_a_download_is_checked_and_then_kept(monkeypatch, tmp_path):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=archive.parent)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        downloads = {f"http://127.0.0.1:{server.server_port}/cifar.tar.gz": hashlib.md5(whole).hexdigest()}
+        downloads = {
+            f"http://127.0.0.1:{server.server_port}/cifar.tar.gz": hashlib.md5(whole).hexdigest()
+        }
         monkeypatch.setitem(SOURCES, "cifar100", replace(SOURCES["cifar100"], downloads=downloads))
         monkeypatch.setenv("ROBUSTNB_OFFLINE", "0")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -121,4 +138,7 @@ def test_cifar10_has_its_published_channel_means():
 @pytest.mark.parametrize("name", ["cifar100", "svhn", "tiny-imagenet"])
 def test_the_other_data_sets_train(name):
     run = tiny(dataset=name, method="at+sd", epochs=1, eval_size=50)
-    assert run.history.loss.notna().all() and run.model(torch.rand(1, *run.config["data"]["shape"])).isfinite().all()
+    assert (
+        run.history.loss.notna().all()
+        and run.model(torch.rand(1, *run.config["data"]["shape"])).isfinite().all()
+    )

@@ -45,7 +45,11 @@ def test_any_encoder_and_decoder(digits):
 def test_an_interrupted_fit_resumes_and_a_finished_one_is_reused(monkeypatch, tmp_path):
     torch.manual_seed(0)
     encoder, decoder, points = nn.Linear(6, 2), nn.Linear(2, 6), torch.randn(1200, 6)
-    whole, fitted, jacobian = rn.TangentSpaces.fit(encoder, decoder, points), [], tangent.jacobian_basis
+    whole, fitted, jacobian = (
+        rn.TangentSpaces.fit(encoder, decoder, points),
+        [],
+        tangent.jacobian_basis,
+    )
 
     def counted(decoder, codes):
         fitted.append(len(codes))
@@ -84,17 +88,26 @@ def test_the_choice_does_not_depend_on_flips_and_shifts():
 
 def test_deciding_early_halves_the_later_attack_passes():
     step, sizes = example_step(method := Method(AT(), [TART(decide_after=1)])), []
-    step.setup.network.model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    step.setup.network.model.register_forward_pre_hook(
+        lambda _, inputs: sizes.append(len(inputs[0]))
+    )
     method.perturb(step)
     assert sizes == [16, 8, 8, 8]
 
 
 def test_deciding_after_the_last_step_is_the_exact_rule():
-    assert same_weights(tiny(method="at+tart").path, tiny(method="at+tart", tart_decide_after=2).path)
+    assert same_weights(
+        tiny(method="at+tart").path, tiny(method="at+tart", tart_decide_after=2).path
+    )
 
 
 def test_other_seeds_reuse_the_autoencoder_and_its_store(monkeypatch):
-    options = {"method": "at+tart", "tart_tangent": "autoencoder", "tart_fit_steps": 20, "epochs": 1}
+    options = {
+        "method": "at+tart",
+        "tart_tangent": "autoencoder",
+        "tart_fit_steps": 20,
+        "epochs": 1,
+    }
     tiny(**options)
     monkeypatch.setattr(tangent, "jacobian_basis", None)
     monkeypatch.setattr("robustnb.geometry.estimators.train_autoencoder", None)

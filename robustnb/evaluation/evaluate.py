@@ -8,6 +8,7 @@ __all__ = ['AttackSettings', 'borrowed', 'evaluate']
 # %% ../../nbs/lib/evaluation/evaluate.ipynb #f6918f92
 import time
 import warnings
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
@@ -16,13 +17,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from .result import Evaluation, worst_case
-from .sanity import RobustnessWarning, compare, probe
-from .suite import SLOW, Suite, Target, attack_names
+from ..runtime.group import ALONE, Group
 from torch import Tensor, nn
 
 from ..attacks.threat import Norm, Threat, check_budget
 from ..data.dataset import Samples, as_floats
+from .result import Evaluation, worst_case
+from .sanity import RobustnessWarning, compare, probe
+from .suite import SLOW, Suite, Target, attack_names
 from ..models.network import buffers_kept, checked_logits, frozen
 from ..runtime.device import pick_device
 from ..runtime.errors import InputError
@@ -100,17 +102,24 @@ class _Journal:
 
 
 def _attack_all(
-    suite: Suite, names: Sequence[str], samples: Samples, plan: AttackSettings, journal: _Journal
+    suite: Suite,
+    names: Sequence[str],
+    samples: Samples,
+    plan: AttackSettings,
+    journal: _Journal,
+    group: Group,
 ) -> tuple[dict[str, Tensor], dict[str, float]]:
     survived, seconds = {}, {}
     for name in names:
         seen = samples.take(slice(plan.autoattack_size if name in SLOW else None))
-        done = [
-            journal.run(
+        starts = range(0, len(seen.labels), plan.batch_size)
+        own = {
+            first: journal.run(
                 suite, name, _batch(seen, slice(first, first + plan.batch_size), plan), first
             )
-            for first in track(range(0, len(seen.labels), plan.batch_size), f"Evaluating {name}")
-        ]
+            for first in track(starts[group.rank :: group.size], f"Evaluating {name}")
+        }
+        done = list(map(ChainMap(*group.collect(own)).__getitem__, starts))
         survived[name] = torch.tensor([flag for flags, _ in done for flag in flags])
         seconds[name] = round(sum(took for _, took in done), 2)
     return survived, seconds
@@ -131,13 +140,14 @@ def evaluate(
     source: nn.Module | None = None,
     cache_dir: str | Path | None = None,
     bounded: bool = True,
+    group: Group = ALONE,
     **settings: Any,
 ) -> Evaluation:
     """The accuracy of `model`, which maps images in [0, 1] to logits, under each attack.
 
     `settings` are the other fields of `AttackSettings`. A `source` model adds the attack
     `transfer`. With a `cache_dir`, a killed evaluation resumes. `bounded=False` is for samples
-    that are not images.
+    that are not images. The processes of a `group` share the batches out.
     """
     given = {"eps": eps, "attacks": attacks, **settings}
     plan = AttackSettings(**read_all(given, parameters_of(AttackSettings)))
@@ -171,8 +181,10 @@ def evaluate(
         if cache_dir is not None:
             weights = [v for m in (target, other) if m for v in m.state_dict().values()]
             key = fingerprint(plan, logits, *samples, *weights)
-            path = Path(cache_dir) / f"evaluation-{key}.json"
-        survived, seconds = _attack_all(suite, ["clean", *names], samples, plan, _Journal(path))
+            path = Path(cache_dir) / f"evaluation-{key}-{group.rank}.json"
+        survived, seconds = _attack_all(
+            suite, ["clean", *names], samples, plan, _Journal(path), group
+        )
     if path:
         path.unlink(missing_ok=True)
 

@@ -33,6 +33,7 @@ def perturbed_weights(step: Step, gamma: float) -> Iterator[None]:
     with buffers_kept(model):
         loss = step.setup.base.loss(step.fresh())
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+    step.setup.network.group.average(gradients)
     shifts = [awp_perturbation(w, g, gamma) for w, g in zip(weights, gradients, strict=True)]
     with torch.no_grad():
         torch._foreach_add_(weights, shifts)

@@ -11,6 +11,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from .bilateral import Bilateral
+from .fat import FAT
+from .las import LAS
+from .lat import LAT
+from .lbgat import LBGAT
+from .rat import RAT
+from .sat import SAT
+from .scr import SCR
+
 from .at import AT, Clean
 from .awp import AWP
 from .fs import FS
@@ -27,7 +36,10 @@ from ..runtime.files import fingerprint, source_of
 from ..runtime.options import Parameter, imported, parameters_of
 
 # %% ../../nbs/lib/methods/catalogue.ipynb #8b3ac0b5
-BUILT_IN: tuple[type[Part], ...] = (Clean, AT, TRADES, MART, GAIRAT, FS, AWP, SD, GMD, TART)
+BUILT_IN: tuple[type[Part], ...] = (
+    *(Clean, AT, TRADES, MART, GAIRAT, FS, FAT, SAT, LBGAT, Bilateral, LAT),
+    *(AWP, LAS, RAT, SD, SCR, GMD, TART),
+)
 PARTS: dict[str, type[Part]] = {part.name: part for part in BUILT_IN}
 P = TypeVar("P", bound=type[Part])
 

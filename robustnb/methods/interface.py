@@ -15,14 +15,14 @@ from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+
 from ..attacks.objectives import Objective, cross_entropy
 from ..attacks.pgd import Attack
 from ..attacks.threat import Threat
-from ..models.network import Network, Output
-from torch import Tensor
-
 from ..data.batches import Moves
 from ..data.dataset import Samples
+from ..models.network import Network, Output
 
 # %% ../../nbs/lib/methods/interface.ipynb #3e487175
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Setup:
     names: tuple[str, ...]  # of the base and all add-ons
     cache_dir: Path
     tangents: Tensor | None = None  # exact bases, where the data know them
+    pretrained: bool = False  # whether the model started from given weights
 
 
 @dataclass
@@ -146,6 +147,10 @@ class AddOn(Part):
 
     def adjust_attack(self, step: Step, attack: Attack) -> None:
         """Edit the base's plan."""
+
+    def around_attack(self, step: Step) -> AbstractContextManager[None]:
+        """A block that the attack is planned and run inside."""
+        return nullcontext()
 
     def select(self, step: Step) -> None:
         """Change `step.adversarial`, or call `step.keep`."""

@@ -9,7 +9,6 @@ __all__ = ['mart_loss', 'MART']
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
 import torch.nn.functional as F
 from ..attacks.objectives import other_classes
 from .interface import Base, Step

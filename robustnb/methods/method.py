@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from ..attacks.pgd import pgd
 from ..attacks.threat import Threat
+from ..data.dataset import Samples
 from .interface import AddOn, Base, Part, Setup, Step
 from ..models.network import Network, frozen
 from ..models.networks import mlp
-from torch import Tensor
-
-from ..data.dataset import Samples
 from ..runtime.randomness import seeded, stream
 
 # %% ../../nbs/lib/methods/method.ipynb #fbe0d98a
@@ -34,7 +34,9 @@ class Method:
     def perturb(self, step: Step) -> None:
         """Stages 1 and 2: decide which images the step trains on."""
         network = step.setup.network
-        with frozen(network.model):
+        with frozen(network.model), ExitStack() as stack:
+            for addon in self.addons:
+                stack.enter_context(addon.around_attack(step))
             attack = self.base.attack(step)
             for addon in self.addons:
                 addon.adjust_attack(step, attack)
@@ -86,7 +88,18 @@ def example_step(method: Method, progress: float = 1.0) -> Step:
         network = Network(mlp((1, 4, 4), 3, (24, 24)), clean)
         train = Samples(clean, labels)
         setup = Setup(
-            network, train, 3, Threat(0.1), 4, 0.05, 16, 0, method.base, method.names, Path()
+            network,
+            train,
+            3,
+            Threat(0.1),
+            4,
+            0.05,
+            16,
+            0,
+            method.base,
+            method.names,
+            Path(),
+            pretrained=True,
         )
         for part in method.parts:
             part.check(setup)

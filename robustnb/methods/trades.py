@@ -9,7 +9,6 @@ __all__ = ['trades_loss', 'nudged', 'TRADES']
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
 import torch.nn.functional as F
 from ..attacks.objectives import Objective, kl_divergence
 from ..attacks.threat import gaussian

@@ -8,9 +8,11 @@ __all__ = ['frozen', 'buffers_kept', 'checked_logits', 'find_head', 'Output', 'N
 # %% ../../nbs/lib/models/network.ipynb #70abb461
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from ..runtime.group import ALONE, Group
 from torch import Tensor, nn
 
 from ..runtime.device import DTYPES
@@ -102,8 +104,9 @@ class Network:
         precision: str = "fp32",
         feature_layer: str | None = None,
         compile: bool = False,
+        group: Group = ALONE,
     ) -> None:
-        self.model, self.precision = model, precision
+        self.model, self.precision, self.group = model, precision, ALONE
         layers = dict(model.named_modules())
         if feature_layer is not None and feature_layer not in layers:
             raise unknown(feature_layer, filter(None, layers), "feature_layer")
@@ -115,6 +118,7 @@ class Network:
         self.layout = torch.contiguous_format
         if example.ndim == 4:
             self._try_channels_last(example)
+        self.group = group
         if compile:
             model.compile()
 
@@ -132,9 +136,18 @@ class Network:
                 return
 
     def __call__(self, images: Tensor) -> Output:
+        return self.through(self.model, images)
+
+    def through(self, layers: nn.Module, batch: Tensor) -> Output:
+        """Call some of the model's `layers`, in the same way as the whole."""
+        return Output(*self.group.share_out(partial(self._forward, layers), batch))
+
+    def _forward(self, layers: nn.Module, batch: Tensor) -> Output:
         low = self.precision != "fp32"
-        with torch.autocast(images.device.type, DTYPES[self.precision] if low else None, low):
-            logits = self.model(images.contiguous(memory_format=self.layout))
+        with torch.autocast(batch.device.type, DTYPES[self.precision] if low else None, low):
+            logits = layers(
+                batch.contiguous(memory_format=self.layout) if batch.ndim == 4 else batch
+            )
         features, self._features = self._features, None
         features = logits[:, :0] if features is None else features.flatten(1)
         wide = torch.promote_types(logits.dtype, torch.float32)

@@ -9,7 +9,6 @@ __all__ = ['Normalise', 'small', 'mlp', 'vgg16']
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 # %% ../../nbs/lib/models/networks.ipynb #d668c2bf

@@ -6,11 +6,13 @@
 __all__ = ['DTYPES', 'pick_device', 'pick_precision', 'synchronise', 'hardware', 'require_memory']
 
 # %% ../../nbs/lib/runtime/device.ipynb #05133915
+import os
 import platform
 from typing import Any
 
 import psutil
 import torch
+
 from .errors import InputError
 
 # %% ../../nbs/lib/runtime/device.ipynb #5af9c6c2
@@ -22,6 +24,8 @@ def pick_device(name: str = "auto") -> torch.device:
     name = name.strip().lower()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and "LOCAL_RANK" in os.environ:  # under torchrun, each process takes its own
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     kind, _, index = name.partition(":")
     if name != "cpu" and (kind != "cuda" or not (index or "0").isdigit()):
         raise InputError(f"device cannot be {name!r}: choose auto, cpu, cuda or cuda:N.")

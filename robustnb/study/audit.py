@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import pandas as pd
 import torch
+from ..runtime.group import join_group
 from torch import nn
 
 from ..attacks.threat import Threat, budget_text, check_budget
@@ -24,6 +25,7 @@ from ..evaluation.result import Evaluation
 from ..evaluation.sanity import RobustnessWarning
 from ..evaluation.suite import attack_names
 from ..models.build import prepare_model
+from ..runtime.device import pick_device
 from ..runtime.errors import InputError
 from ..runtime.files import project_root
 from ..runtime.options import Parameter, comma_list, option, parameters_of, read_all
@@ -164,6 +166,7 @@ def audit(**parameters: Any) -> Audit:
         "cache_dir": plan.cache_dir or project_root() / "runs/cache",
         "bounded": data.bounded,
     }
+    shared["group"] = join_group(pick_device(plan.device))
     say(f"Attacking {len(samples.labels):,} images of {data.name} with {plan.attacks}.")
     with warnings.catch_warnings(action="ignore", category=RobustnessWarning):  # said below
         result = evaluate(model, *samples, source=source, **shared)

@@ -8,6 +8,7 @@ __all__ = ['fit_toy', 'score_toy']
 # %% ../../nbs/lib/study/toys.ipynb #a960a368
 from typing import Any
 
+from ..training.plan import plan
 from torch import nn
 
 from ..attacks.objectives import cross_entropy
@@ -17,7 +18,6 @@ from ..data.dataset import Dataset
 from ..evaluation.suite import Target
 from ..models.network import frozen
 from ..runtime.randomness import stream
-from ..training.train import plan
 
 # %% ../../nbs/lib/study/toys.ipynb #c8d02356
 def fit_toy(data: Dataset, **parameters: Any) -> nn.Module:
@@ -30,7 +30,7 @@ def fit_toy(data: Dataset, **parameters: Any) -> nn.Module:
         "device": "cpu",
         "precision": "fp32",
     }
-    trainer, _, _ = plan(dataset=data, **fixed | parameters)
+    trainer = plan(dataset=data, **fixed | parameters).trainer
     trainer.prepare()
     for epoch in range(trainer.settings.epochs):
         trainer.train_epoch(epoch)

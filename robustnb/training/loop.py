@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from ..runtime.group import join_group
 from torch import Tensor, nn
 
 from ..attacks.threat import Threat
@@ -22,6 +23,7 @@ from ..data.dataset import Dataset, as_floats, split
 from ..methods.interface import Setup, Step
 from ..methods.method import Method
 from ..models.network import Network
+from ..runtime.errors import InputError
 from ..runtime.progress import track
 from ..runtime.randomness import seeded, stream
 from .schedule import read_schedule
@@ -35,23 +37,38 @@ class Trainer:
         self.settings, self.method, self.device = settings, method, torch.device(settings.device)
         parts = split(data, settings.train_size, settings.val_size, settings.split_seed)
         train, self.validation = parts.train.to(self.device), parts.validation.to(self.device)
+        self.group, batch_size = (
+            join_group(self.device),
+            min(settings.batch_size, len(train.labels)),
+        )
+        if batch_size % self.group.size or batch_size < 2 * self.group.size:
+            raise InputError(
+                f"batch_size is the global batch, and {batch_size} does not give each of "
+                f"{self.group.size} processes an equal share of two images or more."
+            )
         self.model = model.to(self.device).train()
         example = as_floats(train.images[:2])
         self.setup = Setup(
             network=Network(
-                model, example, settings.precision, settings.feature_layer, settings.compile is True
+                model,
+                example,
+                settings.precision,
+                settings.feature_layer,
+                settings.compile is True,
+                self.group,
             ),
             train=train,
             classes=len(data.classes),
             threat=Threat(settings.eps, settings.norm, (0.0, 1.0) if data.bounded else None),
             steps=settings.steps,
             step_size=settings.step_size or settings.eps,
-            batch_size=min(settings.batch_size, len(train.labels)),
+            batch_size=batch_size,
             seed=settings.seed,
             base=method.base,
             names=method.names,
             cache_dir=Path(settings.cache_dir or "cache"),
             tangents=None if data.tangents is None else data.tangents[parts.rows].to(self.device),
+            pretrained=settings.weights is not None or settings.model.startswith("<"),
         )
         self.batches = len(train.labels) // self.setup.batch_size
         self.schedule = read_schedule(settings.schedule)
@@ -87,7 +104,7 @@ class Trainer:
         chosen = shuffled.split(self.setup.batch_size)[: min(self.batches, batches or self.batches)]
         notes: dict[str, list[Tensor]] = defaultdict(list)
         began, total = time.perf_counter(), settings.epochs * self.batches
-        with seeded(settings.seed, "dropout", epoch), torch.enable_grad():
+        with seeded(settings.seed, "dropout", epoch, self.group.rank), torch.enable_grad():
             for index, rows in enumerate(track(chosen, f"Epoch {epoch + 1}", every=900)):
                 number, moves = epoch * self.batches + index, Moves()
                 if settings.augment:
@@ -113,17 +130,31 @@ class Trainer:
                     notes[name].append(value.detach().float())
                 if (index + 1) % 50 == 0 or index + 1 == len(chosen):
                     self._require_finite(notes, epoch)
+        self._agree_on_statistics()
         means = {name: torch.stack(values).mean().item() for name, values in notes.items()}
         return {"train_seconds": time.perf_counter() - began, "lr": lr, **means}
+
+    def _agree_on_statistics(self) -> None:
+        """Each process's BatchNorm has seen its own rows. Afterwards, all have the first one's."""
+        helpers = [
+            item
+            for part in self.method.parts
+            for item in part.state().values()
+            if isinstance(item, nn.Module)
+        ]
+        self.group.follow_first(
+            [buffer for model in (self.model, *helpers) for buffer in model.buffers()]
+        )
 
     def _train_step(self, step: Step) -> None:
         def descend(loss: Tensor) -> None:
             self.optimiser.zero_grad()
             self.scaler.scale(loss).backward()
-            self.scaler.unscale_(self.optimiser)
             gradients = [
                 w.grad for w in self.optimiser.param_groups[0]["params"] if w.grad is not None
             ]
+            self.group.average(gradients)
+            self.scaler.unscale_(self.optimiser)
             norm = torch.nn.utils.get_total_norm(gradients)
             # In fp16 an overflow is routine: the scaler skips that step and lowers its scale.
             step.notes["gradient_norm"] = (
@@ -151,7 +182,7 @@ class Trainer:
         saved, last = deepcopy(self.state_dict()), self.settings.epochs - 1
         took = 0.0
         with suppress(FloatingPointError):  # the run itself will say where
-            took = self.train_epoch(last, 1)["train_seconds"]
+            took = max(self.group.collect(self.train_epoch(last, 1)["train_seconds"]))
             if took < 5 or self.settings.compile:  # the first step also pays for warming up
                 count = min(self.batches, max(1, min(10, int(2 / took))))
                 took = self.train_epoch(last, count)["train_seconds"] / count

@@ -83,6 +83,7 @@ _PGD10_AT_031: Recipe = {
 }
 _FOUR_RATES = "59/120:0.1,89/120:0.01,109/120:0.005"
 _AUTHORS: dict[str, Recipe] = {
+    "clean": {"epochs": 200, "schedule": drops(200, 100, 150)},
     "at": {"epochs": 200, "schedule": drops(200, 100, 150)},
     "trades": _PGD10_AT_031 | {"epochs": 76, "schedule": drops(76, 74)},
     "mart": _PGD10_AT_031
@@ -90,7 +91,26 @@ _AUTHORS: dict[str, Recipe] = {
     "gairat": _PGD10_AT_031 | {"model": "wrn-32-10", "epochs": 120, "schedule": _FOUR_RATES},
     "fs": _FS
     | {"epochs": 200, "batch_size": 60, "schedule": drops(200, 60, 90), "weight_decay": 2e-4},
+    "fat": _PGD10_AT_031 | {"model": "wrn-32-10", "epochs": 120, "schedule": _FOUR_RATES},
+    "sat": {"epochs": 100, "lr": 0.05, "schedule": drops(100, 40, 60, 80)},
+    "lbgat": _PGD10_AT_031
+    | {
+        "epochs": 100,
+        "schedule": "0:0.2,0.01:1,0.75:0.1,0.9:0.01",
+        "lbgat_teacher": "resnet18-lbgat",
+    },
+    "bilateral": _FS | {"epochs": 201, "schedule": drops(201, 100, 150), "weight_decay": 2e-4},
+    "lat": {"epochs": 3, "lr": 1e-3, "schedule": "constant", "weight_decay": 2e-4, "lat_steps": 20},
+    # Of the entries that a method includes, the last one counts.
     "trades+awp": {"epochs": 200, "schedule": drops(200, 99, 149)},
+    "trades+rat": {"epochs": 200, "schedule": drops(200, 99, 149)},
+    "at+las": {"epochs": 110, "schedule": drops(110, 99, 104)},
+    "at+awp+las": {"epochs": 200, "schedule": drops(200, 100, 150), "las_every": 1},
+    "trades+las": _PGD10_AT_031 | {"epochs": 100, "schedule": drops(100, 75, 90), "las_every": 1},
+}
+_LAS_BY_DATASET: dict[str, Recipe] = {
+    "cifar100": {"las_smoothing": 0.4},
+    "tiny-imagenet": {"las_smoothing": 0.2, "las_every": 1},
 }
 
 
@@ -98,8 +118,16 @@ def _authors(names: Names, dataset: str) -> Recipe | None:
     matches = [key for key in _AUTHORS if set(key.split("+")) <= set(names)]
     if not matches:
         return None
-    slow_start = {"lr": 0.01} if dataset == "svhn" and names[0] == "at" else {}
-    return {"steps": 10} | _AUTHORS[matches[-1]] | slow_start
+    recipe = (
+        {"steps": 10, "las_network": "resnet18-cifar"}
+        | _AUTHORS[matches[-1]]
+        | _LAS_BY_DATASET.get(dataset, {})
+    )
+    if dataset == "svhn" and names[0] == "at":
+        recipe |= {"lr": 0.01} | (
+            {"step_size": 1 / 255, "awp_warmup": 5 / 200} if "awp" in names else {}
+        )
+    return recipe
 
 # %% ../../nbs/lib/training/recipes.ipynb #7acee60c
 _BOOKS: dict[str, Callable[[Names, str], Recipe | None]] = {
@@ -114,6 +142,7 @@ def paper_recipe(choice: str, names: Names, dataset: str | None) -> Recipe | Non
     if dataset not in _BY_DATASET:
         return None
     own_papers = [paper for paper in ("sd", "tart") if paper in names]
+    own_papers += ["authors"] if not own_papers and {"las", "rat"} & {*names} else []
     for book in [choice] if choice != "auto" else own_papers or _BOOKS:
         if (recipe := _BOOKS[book](names, dataset)) is not None:
             return _COMMON | _BY_DATASET[dataset] | recipe | {"recipe": book}

@@ -1,0 +1,47 @@
+"""Our attacks on two published models, and `fast` against AutoAttack on those and one of ours.
+
+Usage: python reports/evaluation/measure.py FOLDER RUN, where FOLDER holds the published checkpoints
+and RUN is a CIFAR-10 run.
+"""
+
+import sys
+from pathlib import Path
+
+import pandas as pd
+
+from robustnb.study.audit import audit
+from robustnb.study.pages import fill_in, markdown_table
+
+sys.path.append(str(Path(__file__).parents[2] / "tests"))
+from published import MEAN, STD
+
+PAGE, PUBLISHED = (
+    Path(__file__).with_name("README.md"),
+    {"resnet2b": (69.25, 54.82), "resnet4b": (77.20, 61.41)},
+)
+models = {
+    name: {"model": f"published:{name}", "weights": f"{sys.argv[1]}/cifar10_{name}.pth"}
+    | {"mean": MEAN, "std": STD, "dataset": "cifar10", "eps": "2/255"}
+    for name in PUBLISHED
+}
+
+rows = {}
+for name, (clean, robust) in PUBLISHED.items():
+    accuracy = audit(**models[name], attacks="pgd20,cw,fast").result.accuracy
+    rows[name] = {key: 100 * value for key, value in accuracy.items()} | {
+        "published clean": clean,
+        "published PGD": robust,
+    }
+fill_in(
+    PAGE, {"published": markdown_table(pd.DataFrame(rows).T.rename_axis("accuracy (%)"), ".2f")}
+)
+
+rows = {}
+for name, model in (models | {"small, at+sd": {"run_dir": sys.argv[2]}}).items():
+    count = 500 if name in PUBLISHED else 250
+    result = audit(**model, attacks="fast,autoattack", eval_size=count).result
+    rows[name] = {"images": str(count)} | {
+        f"{a} (%)": 100 * result.accuracy[a] for a in ("fast", "autoattack")
+    }
+    rows[name] |= {f"{a} (s)": result.seconds[a] for a in ("fast", "autoattack")}
+fill_in(PAGE, {"fast": markdown_table(pd.DataFrame(rows).T.rename_axis("model"), ".1f")})

@@ -1,0 +1,53 @@
+"""Each method's cost against `at`, and its loss over a short run on CIFAR-10.
+
+The methods take their epochs in turn, so that a change in the machine's speed touches them alike.
+Usage: python reports/methods/measure.py RUN, where RUN is a CIFAR-10 run of `small` for LAT to start from.
+"""
+
+import sys
+from pathlib import Path
+
+import pandas as pd
+
+import robustnb as rn
+from robustnb.methods.catalogue import BUILT_IN
+from robustnb.study.pages import write_csv
+from robustnb.training.plan import plan
+
+METHODS = [part.name if issubclass(part, rn.Base) else f"at+{part.name}" for part in BUILT_IN]
+METHODS += [
+    f"{base}+{addon}" for addon in ("las", "rat", "scr") for base in ("trades", "at+awp")
+] + ["fs+scr"]
+COMMON = {
+    "dataset": rn.load_dataset("cifar10"),
+    "preset": "quick",
+    "train_size": 1280,
+    "batch_size": 64,
+    "epochs": 4,
+    "lr": 0.05,
+}
+
+variants = {method: {"method": method} for method in METHODS}
+variants["at+tart, deciding after 1"] = {"method": "at+tart", "tart_decide_after": 1}
+variants["lat"] |= {"weights": sys.argv[1], "lr": 0.01, "lat_steps": 20}
+trainers, rows = {}, []
+for name, own in variants.items():
+    one_step = name.startswith(("fs", "bilateral"))
+    trainers[name] = plan(**COMMON | own, steps=1 if one_step else 7).trainer
+    trainers[name].prepare()
+for epoch in range(COMMON["epochs"]):
+    rows += [
+        {"method": name, "epoch": epoch} | trainer.train_epoch(epoch)
+        for name, trainer in trainers.items()
+    ]
+
+epochs = pd.DataFrame(rows).set_index(["method", "epoch"])
+cost = epochs.train_seconds.div(epochs.train_seconds["at"], level="epoch").groupby(
+    "method", sort=False
+)
+losses = epochs.loss.groupby("method", sort=False)
+table = cost.agg(cost="median", least="min", most="max").assign(
+    first_loss=losses.first(), last_loss=losses.last()
+)
+write_csv(Path(__file__).with_name("cifar10.csv"), table.round(2).reset_index())
+print(table.round(2).to_string())

@@ -1,0 +1,79 @@
+"""How often TART's shortcuts attack the same half of a batch as its exact rule.
+
+Usage: python reports/tart/agreement.py RUN, for a run with tart_tangent=autoencoder.
+"""
+
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+import robustnb as rn
+from robustnb.attacks.objectives import cross_entropy
+from robustnb.attacks.pgd import Attack, pgd
+from robustnb.data.batches import Moves
+from robustnb.data.dataset import split
+from robustnb.geometry.bases import principal_basis
+from robustnb.geometry.estimators import cached_autoencoder
+from robustnb.methods.tart import upper_half
+from robustnb.models.network import Network
+from robustnb.runtime.randomness import stream
+from robustnb.study.pages import fill_in, markdown_table
+
+torch.manual_seed(0)
+run = rn.load_run(sys.argv[1])
+settings, threat, every = run.settings, run.threat, torch.arange(128)
+train = split(run.data(), settings.train_size, settings.val_size, settings.split_seed).train
+fit_steps, cache = run.config["settings"]["tart_fit_steps"], Path(settings.cache_dir)
+autoencoder, _ = cached_autoencoder(train.images, 128, fit_steps, cache)
+network = Network(run.model.requires_grad_(False), train.images[:2] / 255)
+pca, agreement = principal_basis(train.images, 128), defaultdict(list)
+
+
+def perturbation(clean: Tensor, labels: Tensor, steps: int = 7, seed: int = 0) -> Tensor:
+    start = threat.clip(clean + threat.noise(clean, stream(seed)))
+    return (
+        pgd(network, clean, Attack(threat, start, [cross_entropy(labels)], steps, threat.eps / 4))
+        - clean
+    )
+
+
+def record(name: str, components: Tensor, exact: Tensor) -> None:
+    agreement[name].append((upper_half(components) == upper_half(exact)).float().mean().item())
+
+
+for number, rows in enumerate(torch.randperm(len(train.labels)).split(128)[:8]):
+    clean, labels = train.images[rows] / 255, train.labels[rows]
+    spaces = rn.TangentSpaces.fit(autoencoder.encoder, autoencoder.decoder, clean)
+    exact = spaces.component(every, delta := perturbation(clean, labels))
+    record(
+        "the exact rule, from another random start",
+        spaces.component(every, perturbation(clean, labels, seed=1)),
+        exact,
+    )
+    record("global PCA", pca.component(every, delta), exact)
+    for steps in (1, 2, 3):
+        record(
+            f"decided after {steps} of 7 steps",
+            spaces.component(every, perturbation(clean, labels, steps)),
+            exact,
+        )
+    for name, reach in (("flips", 0), ("flips and 4-pixel crops", 4)):
+        moves = Moves.draw(128, reach, True, stream(number))
+        delta = perturbation(moved := moves.apply(clean), labels)
+        refitted = rn.TangentSpaces.fit(autoencoder.encoder, autoencoder.decoder, moved).component(
+            every, delta
+        )
+        record(f"{name}, undone", spaces.component(every, moves.undo(delta)), refitted)
+        record(f"{name}, not undone", spaces.component(every, delta), refitted)
+
+table = (
+    (100 * pd.DataFrame(agreement))
+    .agg(["mean", "min", "max"])
+    .T.rename_axis("same half (%), by batch")
+)
+fill_in(Path(__file__).with_name("tangent-spaces.md"), {"agreement": markdown_table(table, ".1f")})
+print(table)

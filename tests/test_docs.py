@@ -1,0 +1,74 @@
+"""The manual says what the code does."""
+
+import re
+import runpy
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+import pandas as pd
+import pytest
+from helpers import ROOT
+
+from robustnb.attacks.threat import budget_text
+from robustnb.methods import catalogue
+from robustnb.runtime.options import parameters_of
+from robustnb.study.audit import AuditSettings
+from robustnb.study.pages import fill_in, markdown_table
+from robustnb.training.settings import Settings
+
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("reports/**/*.md")]
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_the_examples_run(number, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/your-own.md").read_text(), re.DOTALL)
+    assert len(blocks) == 2 and "assert" in blocks[number]
+    monkeypatch.setitem(catalogue.PARTS, "alp", None)  # so that it is removed afterwards
+    Path("example.py").write_text(blocks[number])
+    runpy.run_path("example.py", run_name="__main__")
+
+
+def table_of(parameters):
+    rows = {}
+    for parameter in parameters:
+        default = (
+            budget_text(parameter.default)
+            if parameter.name.endswith("eps") and parameter.default
+            else parameter.default
+        )
+        default = f"{default:.4g}" if isinstance(default, float) else default
+        choices = (
+            f" One of: {', '.join(get_args(parameter.kind))}."
+            if get_origin(parameter.kind) is Literal
+            else ""
+        )
+        rows[parameter.name] = {
+            "Default": "" if default is None else str(default),
+            "Meaning": parameter.help + choices,
+        }
+    text = markdown_table(pd.DataFrame(rows).T.rename_axis("Parameter"))
+    return text.replace(r"\_", "_")
+
+
+def test_the_parameter_tables_are_current():
+    page = ROOT / "docs/parameters.md"
+    before = page.read_text()
+    options = (o for part in catalogue.BUILT_IN for o in catalogue.options_of(part).values())
+    tables = {
+        "train": parameters_of(Settings).values(),
+        "methods": options,
+        "evaluate": parameters_of(AuditSettings).values(),
+    }
+    fill_in(page, {name: table_of(parameters) for name, parameters in tables.items()})
+    assert page.read_text() == before, "docs/parameters.md was out of date, and has been rewritten"
+
+
+def test_every_method_has_a_row():
+    text = (ROOT / "docs/methods.md").read_text()
+    assert [part.name for part in catalogue.BUILT_IN if f"| [`{part.name}`]" not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
