@@ -18,6 +18,7 @@ from .methods.interface import AddOn, Base, Setup, Step
 from .methods.sd import sd_loss
 from .runtime.errors import InputError
 from .runtime.options import option
+from .study.compare import compare
 from .training.run import Run, load_run
 from .training.train import train
 
@@ -32,6 +33,7 @@ __all__ = [
     "Setup",
     "Step",
     "TangentSpaces",
+    "compare",
     "effective_rank",
     "evaluate",
     "gram_difference",

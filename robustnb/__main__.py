@@ -20,6 +20,7 @@ from .runtime.group import join_group
 from .runtime.options import Parameter, option, parameters_of
 from .runtime.progress import say
 from .study.audit import AuditSettings, audit
+from .study.compare import StudySettings, compare
 from .training.run import load_run
 from .training.settings import all_parameters
 from .training.train import train
@@ -50,10 +51,21 @@ def _export(**parameters: Any) -> None:
     say(f"Wrote {load_run(plan.run_dir).export(plan.output)}")
 
 
+def _compare(**parameters: Any) -> None:
+    if any(why.startswith("failed") for why in compare(**parameters).missing.values()):
+        sys.exit(1)
+
+
 def _commands() -> dict[str, tuple[Callable[..., object], Mapping[str, Parameter], str]]:
+    shared = {k: v for k, v in all_parameters().items() if k not in ("method", "seed", "run_dir")}
     return {
         "train": (train, all_parameters(), "Train a model and evaluate it, or resume that run."),
         "evaluate": (_evaluate, parameters_of(AuditSettings), "Attack a run, or anyone's weights."),
+        "compare": (
+            _compare,
+            parameters_of(StudySettings) | shared,
+            "Train several methods and seeds, and write a report.",
+        ),
         "export": (
             _export,
             parameters_of(ExportSettings),

@@ -1,4 +1,4 @@
-"""Two PGD-trained CIFAR-10 networks from Wang et al., "Beta-CROWN", as a stranger's model classes."""
+"""Two PGD-trained CIFAR-10 networks from Wang et al., "Beta-CROWN", as a stranger's classes."""
 
 from torch import nn
 

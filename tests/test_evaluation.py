@@ -14,7 +14,9 @@ from pyautoattack import AutoAttack
 from torch import nn
 
 import robustnb as rn
+from robustnb.attacks.threat import Threat
 from robustnb.evaluation import suite
+from robustnb.evaluation.ensemble import run_ensemble, square_fits
 from robustnb.evaluation.sanity import compare
 
 
@@ -55,6 +57,41 @@ def test_autoattack_equals_a_direct_call(digits):
     ours = rn.evaluate(model, images, labels, 0.12, "autoattack", seed=3, device="cpu")
     assert torch.equal(ours.survived["autoattack"], direct[1] == labels)
     assert 0 < ours.accuracy["autoattack"] < ours.accuracy["clean"]
+
+
+def test_we_know_the_sizes_that_square_cannot_take_in_l2():
+    for shape in [(1, side, side) for side in range(4, 34)] + [
+        (1, 24, 32),
+        (1, 32, 48),
+        (1, 20, 31),
+    ]:
+        model, images = (
+            nn.Sequential(nn.Flatten(), nn.Linear(shape[1] * shape[2], 2)),
+            torch.rand(1, *shape),
+        )
+        try:
+            run_ensemble(
+                model,
+                images,
+                model(images).argmax(1),
+                Threat(1e-4, "l2"),
+                ["square"],
+                2,
+                0,
+                queries=2,
+            )
+        except (RuntimeError, ZeroDivisionError):
+            assert not square_fits("l2", shape), shape
+        else:
+            assert square_fits("l2", shape), shape
+    with pytest.raises(rn.InputError, match="cannot tile an image of 24x24"):
+        tiny(norm="l2", image_size=24, attacks="autoattack")
+
+
+def test_an_exported_model_can_be_evaluated(trained, digits):
+    models = (trained.model, torch.export.load(trained.export("model.pt2")).module())
+    ours, exported = (rn.evaluate(m, *digits.test.take(slice(50)), 0.15, "pgd10") for m in models)
+    assert ours.accuracy == exported.accuracy
 
 
 class Masked(nn.Module):

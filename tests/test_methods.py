@@ -70,7 +70,7 @@ def test_no_two_methods_end_with_the_same_weights(trained):
 
 @pytest.mark.parametrize("method", [m for m in BASES + ADD_ONS if m not in ("fs", "lat")])
 def test_a_step_never_reads_from_the_device(method):
-    """Meta tensors have no values, so `.item()`, `if tensor` or a data-dependent shape would raise."""
+    """Meta tensors have no values, so `.item()` or a data-dependent shape would raise."""
     from robustnb.training.plan import plan
 
     trainer = plan(**TINY, method=method).trainer

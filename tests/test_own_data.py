@@ -99,6 +99,35 @@ def test_without_splits_the_seed_decides_and_train_can_be_a_class():
     assert first.fingerprint == again.fingerprint != other.fingerprint
 
 
+def test_a_parent_folders_name_does_not_hide_the_splits():
+    data = rn.load_dataset(
+        tree(*(f"training_data/{s}/{c}" for s in ("train", "test") for c in "ab"))
+    )
+    assert data.classes == ["a", "b"] and len(data.test_labels) == 10
+
+
+def test_a_run_keeps_its_own_test_split_when_its_data_move():
+    np.savez("here.npz", x=IMAGES, y=LABELS)
+    run = tiny(dataset="here.npz", split_seed=1, train_size=None, val_size=3)
+    Path("here.npz").rename("there.npz")
+    found = audit(run_dir=run.path, dataset="there.npz", attacks="none")
+    assert torch.equal(found.samples.images, run.data().test_images)
+
+
+def test_the_start_of_a_sorted_test_set_is_called_unfair():
+    images, labels = np.tile(IMAGES, (4, 1, 1, 1)), np.arange(120) // 40
+    np.savez("sorted.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+    with pytest.warns(UserWarning, match="first 30 test images lack whole classes"):
+        tiny(dataset="sorted.npz", train_size=None, eval_size=30, epochs=1)
+
+
+def test_a_dataset_of_floats_is_refused(digits):
+    with pytest.raises(rn.InputError, match="uint8"):
+        rn.Dataset(
+            "floats", digits.train_images / 255, digits.train_labels, *digits.test, digits.classes
+        )
+
+
 def test_mixed_sizes():
     tree("a", "b")
     save("root/b/wide.JPG", PICTURE.resize((20, 6)))
@@ -162,6 +191,7 @@ def test_arrays_in_any_form(arrays):
     [
         ({"x": IMAGES / 128 - 1, "y": LABELS}, "normalise inside the model"),
         ({"x": IMAGES[..., :3], "y": LABELS}, "layout="),
+        ({"x": IMAGES // 128, "y": LABELS}, "only the whole numbers 0 and 1"),
         ({"x": IMAGES.reshape(30, -1), "y": LABELS}, "3 or 4 axes"),
         ({"x": IMAGES, "y": LABELS[1:]}, "one label each"),
         ({"x": IMAGES, "y": LABELS - 1}, "unlabelled"),
@@ -204,8 +234,9 @@ def test_five_channels_oblong_images_and_awkward_names():
 def test_a_run_is_evaluated_on_other_images_by_class_name():
     run = tiny(dataset=tree("a", "b", "c"), train_size=None, val_size=2)
     for name in "bc":
-        save(f"more/test/{name}/0.png")
-    assert audit(run_dir=run.path, dataset="more", attacks="none").samples.labels.tolist() == [1, 2]
+        save(f"more/test/{name}/0.png", PICTURE.convert("L"))
+    samples = audit(run_dir=run.path, dataset="more", attacks="none").samples
+    assert samples.labels.tolist() == [1, 2] and samples.images.shape[1] == 3
     save("root/a/new.png")
     with pytest.raises(rn.InputError, match="has changed since"):
         audit(run_dir=run.path)

@@ -126,8 +126,10 @@ def test_an_export_runs_without_robustnb(trained, digits):
     done = python(
         "-c",
         "import sys, torch; sys.modules['robustnb'] = None\n"
-        "model, (images, logits) = torch.export.load('model.pt2').module(), torch.load('expected.pt')\n"
-        "for n in (1, 359): torch.testing.assert_close(model(images[:n]), logits[:n], atol=1e-4, rtol=1e-4)",
+        "model, (images, logits) = torch.export.load('model.pt2').module(), "
+        "torch.load('expected.pt')\n"
+        "for n in (1, 359): torch.testing.assert_close(model(images[:n]), logits[:n], atol=1e-4, "
+        "rtol=1e-4)",
     )
     assert done.returncode == 0, done.stderr
 

@@ -122,6 +122,7 @@ def test_tarts_recipe(digits):
 
 def test_a_recipes_step_follows_the_users_budget(digits):
     assert resolved(digits, method="trades", recipe="authors")["step_size"] == 0.007
+    assert resolved(digits, method="trades", recipe="authors", steps=7)["eval_eps"] == 8 / 255
     found = resolved(digits, method="trades", recipe="authors", eps="4/255")
     assert (found["step_size"], found["eval_eps"]) == (1 / 255, 4 / 255)
 

@@ -20,9 +20,11 @@ MLP = TINY | {
 }
 
 EVERY_RUN = """
-import json, sys, robustnb as rn
+import json, sys, torch, robustnb as rn
 for parameters in json.loads(sys.argv[1]):
-    rn.train(**parameters)
+    if parameters.get("model") == "unseeded":  # differs from process to process
+        parameters["model"] = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+    print("Made", rn.train(**parameters).path)
 """
 KILLED_IN_EPOCH_2 = """
 import os, signal, sys
@@ -79,6 +81,7 @@ def test_a_killed_job_resumes_exactly():
     both = [
         TINY | {"method": "lbgat+sd", "epochs": 3, "run_dir": name} for name in ("broken", "whole")
     ]
-    done = torchrun(script(EVERY_RUN), json.dumps(both))
+    done = torchrun(script(EVERY_RUN), json.dumps([*both, TINY | {"model": "unseeded"}]))
     assert done.returncode == 0, done.stderr
     assert same_weights("whole", "broken")
+    assert done.stdout.count(f"Made {next(Path('runs').iterdir()).absolute()}") == 2

@@ -1,4 +1,4 @@
-"""The standard data sets: their official formats, downloads, and the real files where we have them."""
+"""The standard data sets: official formats, downloads, and the real files where we have them."""
 
 import functools
 import hashlib

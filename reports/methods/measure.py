@@ -1,7 +1,7 @@
 """Each method's cost against `at`, and its loss over a short run on CIFAR-10.
 
 The methods take their epochs in turn, so that a change in the machine's speed touches them alike.
-Usage: python reports/methods/measure.py RUN, where RUN is a CIFAR-10 run of `small` for LAT to start from.
+Usage: python reports/methods/measure.py RUN, a CIFAR-10 run of `small` for LAT to start from.
 """
 
 import sys

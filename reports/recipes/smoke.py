@@ -1,6 +1,7 @@
 """Take two real training steps with each `paper` recipe, on its own network and data.
 
-Only the batch (two images) and the autoencoder's training are cut down. Usage: python reports/recipes/smoke.py
+Only the batch (two images) and the autoencoder's training are cut down.
+Usage: python reports/recipes/smoke.py
 """
 
 import functools

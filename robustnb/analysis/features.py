@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from ..attacks.standard import pgd_examples
 from torch import Tensor
 
+from ..attacks.standard import pgd_examples
 from ..attacks.threat import Threat
 from ..data.dataset import Samples, as_floats
 from ..geometry.gram import effective_rank, gram_difference, gram_parts
@@ -45,7 +45,7 @@ class Snapshot:
         return members @ self.clean.features, members @ self.adversarial.features
 
     def geometry(self) -> dict[str, float]:
-        """The quantities that SD's figures plot. Gram differences are divided by the sample count."""
+        """What SD's figures plot. Gram differences are divided by the sample count."""
         clean, adversarial, count = self.clean.features, self.adversarial.features, len(self.labels)
         whole, intra, inter = gram_parts(clean, adversarial, self.labels)
         clean_loss, robust_loss = (float(losses.mean()) for losses in self.losses())

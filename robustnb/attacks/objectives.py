@@ -10,8 +10,9 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from ..models.network import Output
 from torch import Tensor
+
+from ..models.network import Output
 
 # %% ../../nbs/lib/attacks/objectives.ipynb #e0b11bf6
 Objective = Callable[[Output], Tensor]

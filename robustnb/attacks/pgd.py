@@ -10,10 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
+
 from .objectives import Objective
 from .threat import Threat, per_sample
 from ..models.network import Output
-from torch import Tensor
 
 # %% ../../nbs/lib/attacks/pgd.ipynb #3c188abd
 Watcher = Callable[[int, Output], Tensor | None]  # (step, output) -> mask of those that go on

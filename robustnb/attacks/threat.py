@@ -30,7 +30,7 @@ def _lengths(batch: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Threat:
-    """A ball of radius `eps`, cut to `bounds`. Either may be tensors that broadcast over a batch."""
+    """A ball of radius `eps`, cut to `bounds`. Either may be tensors, which broadcast."""
 
     eps: float | Tensor
     norm: Norm = "linf"

@@ -14,17 +14,22 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
+from torch import Tensor
+
 from .assemble import assemble, split_named
 from .dataset import Dataset
 from .pictures import Size, require_room
 from ..runtime.device import require_memory
 from ..runtime.errors import InputError, choose
 from ..runtime.files import reading
-from torch import Tensor
 
 # %% ../../nbs/lib/data/arrays.ipynb #281ccf2e
 def as_bytes(array: NDArray[Any], source: str) -> Tensor:
     """Pixels as uint8."""
+    if array.dtype.kind in "iu" and array.max() == 1:
+        raise InputError(
+            f"{source} has only the whole numbers 0 and 1. If 1 is white, save floats."
+        )
     if array.dtype != np.uint8:
         low, high = float(array.min()), float(array.max())
         if array.dtype.kind in "fb" and low >= -1e-6 and high <= 1 + 1e-6:

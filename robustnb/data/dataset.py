@@ -11,10 +11,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
+
 from ..runtime.errors import InputError
 from ..runtime.files import fingerprint
 from ..runtime.randomness import stream
-from torch import Tensor
 
 # %% ../../nbs/lib/data/dataset.ipynb #781bbb83
 class Samples(NamedTuple):
@@ -45,6 +46,16 @@ class Dataset:
     validation: Samples | None = None  # only if the files came with one
     bounded: bool = True  # False for the toys
     tangents: Tensor | None = None  # (N, d, k): an orthonormal basis at each training point
+
+    def __post_init__(self) -> None:
+        for images, labels in filter(None, (self.train, self.test, self.validation)):
+            if self.bounded and (images.dtype != torch.uint8 or images.ndim != 4):
+                raise InputError("A Dataset holds uint8 images of the shape (N, C, H, W).")
+            if images.shape[1:] != self.test_images.shape[1:]:
+                raise InputError("A Dataset's training and test images must have one shape.")
+            valid = labels.dtype == torch.int64 and labels.shape == (len(images),)
+            if not valid or ((labels < 0) | (labels >= len(self.classes))).any():
+                raise InputError("A Dataset has one int64 label an image, which indexes classes.")
 
     @property
     def train(self) -> Samples:

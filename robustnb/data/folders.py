@@ -61,26 +61,24 @@ def read_labelled(
     return assemble(name, images, np.array(labels), sizes, sorted(set(labels)), seed)
 
 # %% ../../nbs/lib/data/folders.ipynb #ffca981a
+def _by_top_folder(root: Path) -> dict[str, list[Path]]:
+    tops: dict[str, list[Path]] = {}
+    for path in pictures_in(root):
+        tops.setdefault(path.relative_to(root).parts[0], []).append(path)
+    return tops
+
+
 def read_folders(root: Path, size: Size | None = None, seed: int = 0) -> Dataset:
     """The data set in a tree of class folders."""
-    pictures = pictures_in(root)
-    tops: dict[str, list[Path]] = {}
-    for path in pictures:
-        tops.setdefault(path.relative_to(root).parts[0], []).append(path)
-    if (
-        len(tops) == 1
-        and (only := root / next(iter(tops))).is_dir()
-        and pictures[0].parent != only
-        and not split_named(only.name)
-    ):
-        return read_folders(only, size, seed)  # the extra level that unzipping adds
-    nested = any(
-        split_named(top) and any(p.parent != root / top for p in paths)
-        for top, paths in tops.items()
-        if (root / top).is_dir()
-    )
-    if not nested and not all(map(split_named, tops)):
-        return read_labelled(root.name, {"train": labelled_pictures(root, pictures)}, size, seed)
+    tops = _by_top_folder(root)
+    nested = [top for top, paths in tops.items() if any(root / top in p.parents[1:] for p in paths)]
+    if len(tops) == len(nested) == 1:  # perhaps just the extra level that unzipping adds
+        inner = _by_top_folder(root / nested[0])
+        if not split_named(nested[0]) or all(map(split_named, inner)):
+            return read_folders(root / nested[0], size, seed)
+    if not any(map(split_named, nested)) and not all(map(split_named, tops)):
+        everything = labelled_pictures(root, [p for paths in tops.values() for p in paths])
+        return read_labelled(root.name, {"train": everything}, size, seed)
     splits: dict[str, list[tuple[Path, str]]] = {}
     for top, paths in tops.items():
         if not (root / top).is_dir():

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .arrays import read_npz, resize
-from .dataset import Dataset
+from .dataset import Dataset, Samples
 from .folders import read_folders
 from .parquet import read_parquet, shards_in
 from .pictures import read_size
@@ -84,7 +84,10 @@ def load_dataset(
     if name := standard_name(dataset):
         data = _read_standard(name, data_dir)
         train, test = resize(data.train_images, size), resize(data.test_images, size)
-        return replace(data, train_images=train, test_images=test)
+        validation = data.validation and Samples(
+            resize(data.validation.images, size), data.validation.labels
+        )
+        return replace(data, train_images=train, test_images=test, validation=validation)
     path = Path(dataset).expanduser().resolve()
     if not path.exists() or not str(dataset).strip():
         hint = unknown(str(dataset), NAMES, "dataset")

@@ -15,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+
 from .assemble import assemble, split_named
 from .dataset import Dataset
 from .folders import visible
@@ -43,6 +44,9 @@ def _columns(path: Path) -> tuple[str, str, list[str] | None]:
             f"{path} has the columns {schema.names}. It needs exactly one of encoded pictures, "
             "and one called label."
         )
+    for name in (name for name in schema.names if name.lower() == "split"):
+        if len(pq.read_table(path, columns=[name])[0].unique()) > 1:
+            raise InputError(f"{path} mixes splits in its column {name}. Save a file for each.")
     notes = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     names = notes.get("info", {}).get("features", {}).get(labels[0], {}).get("names")
     return pictures[0], labels[0], names
@@ -71,8 +75,8 @@ def read_parquet(path: Path, size: Size | None = None, seed: int = 0) -> Dataset
     """The data set in one parquet file, or in a folder of them."""
     splits: dict[str | None, list[Path]] = {}
     for shard in shards_in(path) if path.is_dir() else [path]:
-        name = str(shard.relative_to(path)) if path.is_dir() else shard.stem
-        splits.setdefault(split_named(name), []).append(shard)
+        words = shard.relative_to(path).parts if path.is_dir() else [shard.stem]
+        splits.setdefault(next(filter(None, map(split_named, words[::-1])), None), []).append(shard)
     if None in splits and len(splits) > 1:
         raise InputError(
             f"Cannot tell which split {splits[None][0]} is: put train, val or test in its name."

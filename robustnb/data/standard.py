@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+
 from .assemble import assemble
 from .dataset import Dataset
 from .folders import labelled_pictures, pictures_in, read_labelled

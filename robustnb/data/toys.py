@@ -10,9 +10,10 @@ import math
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+
 from .dataset import Dataset
 from ..runtime.randomness import stream
-from torch import Tensor
 
 # %% ../../nbs/lib/data/toys.ipynb #955a6da3
 def _toy(name: str, points: Tensor, labels: Tensor, tangents: Tensor, classes: int) -> Dataset:

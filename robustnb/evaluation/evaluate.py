@@ -6,6 +6,7 @@
 __all__ = ['AttackSettings', 'borrowed', 'evaluate']
 
 # %% ../../nbs/lib/evaluation/evaluate.ipynb #f6918f92
+import math
 import time
 import warnings
 from collections import ChainMap
@@ -17,18 +18,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from ..runtime.group import ALONE, Group
 from torch import Tensor, nn
 
 from ..attacks.threat import Norm, Threat, check_budget
 from ..data.dataset import Samples, as_floats
+from .ensemble import square_fits
 from .result import Evaluation, worst_case
-from .sanity import RobustnessWarning, compare, probe
-from .suite import SLOW, Suite, Target, attack_names
+from .sanity import RobustnessWarning, compare, probe, warn_of_absent_classes
+from .suite import SLOW, Suite, Target, attack_names, check_attacks
 from ..models.network import buffers_kept, checked_logits, frozen
 from ..runtime.device import pick_device
 from ..runtime.errors import InputError
 from ..runtime.files import fingerprint, read_json, write_json
+from ..runtime.group import ALONE, Group
 from ..runtime.options import option, parameters_of, read_all
 from ..runtime.progress import track
 from ..runtime.randomness import seeded
@@ -152,43 +154,45 @@ def evaluate(
     given = {"eps": eps, "attacks": attacks, **settings}
     plan = AttackSettings(**read_all(given, parameters_of(AttackSettings)))
     names = attack_names(plan.attacks) + (["transfer"] if source is not None else [])
-    if bounded:
-        check_budget("eps", plan.eps, plan.norm)
-    elif {*SLOW, "fast"} & set(names):
-        raise InputError("AutoAttack and its parts need images in [0, 1]. Use fgsm, pgdN or cw.")
     threat, device = (
         Threat(plan.eps, plan.norm, (0.0, 1.0) if bounded else None),
         pick_device(plan.device),
     )
+    if bounded:
+        check_budget("eps", plan.eps, plan.norm)
 
     with torch.inference_mode(False), torch.enable_grad(), seeded(plan.seed), ExitStack() as stack:
         samples = _checked(images, labels, bounded)
-        count = len(samples.labels)
-        few = _batch(samples, slice(0, count, -(-count // min(64, plan.batch_size))), plan)
+        check_attacks(names, plan.norm, shape := samples.images.shape[1:], bounded)
+        if set(SLOW) & set(names):
+            warn_of_absent_classes(samples.labels, plan.autoattack_size, "autoattack_size")
+        every = math.ceil(len(samples.labels) / min(64, plan.batch_size))
+        few = _batch(samples, slice(None, None, every), plan)
         target = Target(stack.enter_context(borrowed(model, device)))
         logits = checked_logits(target.model, few.images.clone())
-        if samples.labels.max() >= (classes := logits.shape[1]):
-            raise InputError(
-                f"The model gives {classes} logits, but there is a label {samples.labels.max()}."
-            )
+        if (largest := samples.labels.max()) >= (classes := logits.shape[1]):
+            raise InputError(f"The model gives {classes} logits, but there is a label {largest}.")
         other = None if source is None else Target(stack.enter_context(borrowed(source, device)))
         if other is not None:
             checked_logits(other.model, few.images.clone(), classes)
-        suite = Suite(target, threat, classes, plan.restarts, plan.seed, other)
-        found = list(probe(suite, *few)) if names else []
+        suite = Suite(
+            target, threat, classes, plan.restarts, plan.seed, other, square_fits(plan.norm, shape)
+        )
+        found = (
+            list(probe(suite, *few, with_margin=not {"pgd20", "cw"} <= set(names))) if names else []
+        )
 
         path = None
         if cache_dir is not None:
             weights = [v for m in (target, other) if m for v in m.state_dict().values()]
             key = fingerprint(plan, logits, *samples, *weights)
             path = Path(cache_dir) / f"evaluation-{key}-{group.rank}.json"
-        survived, seconds = _attack_all(
-            suite, ["clean", *names], samples, plan, _Journal(path), group
-        )
+        journal = _Journal(path)
+        survived, seconds = _attack_all(suite, ["clean", *names], samples, plan, journal, group)
     if path:
         path.unlink(missing_ok=True)
 
-    found += [w for w in compare(survived) if not any(w.split()[0] == f.split()[0] for f in found)]
+    found += compare(survived)
     for warning in found:
         warnings.warn(warning, RobustnessWarning, stacklevel=2)
     if names:

@@ -11,12 +11,12 @@ from typing import Literal, Protocol
 
 import torch
 from filelock import FileLock
-from .bases import Bases, principal_basis, sampled_basis
-from .tangent import TangentSpaces, require_store
-from ..models.bottleneck import Autoencoder, reconstruction_error, train_autoencoder
 from torch import Tensor
 
 from ..data.dataset import as_floats
+from .bases import Bases, principal_basis, sampled_basis
+from .tangent import TangentSpaces, require_store
+from ..models.bottleneck import Autoencoder, reconstruction_error, train_autoencoder
 from ..runtime.device import require_memory
 from ..runtime.errors import InputError
 from ..runtime.files import fingerprint, read_tensors, write_tensors

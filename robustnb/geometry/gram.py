@@ -9,9 +9,9 @@ __all__ = ['gram_difference', 'gram_parts', 'effective_rank']
 import math
 
 import torch
-from .volumes import unit_rows
 from torch import Tensor
 
+from .volumes import unit_rows
 from ..runtime.errors import InputError
 
 # %% ../../nbs/lib/geometry/gram.ipynb #d99ce266

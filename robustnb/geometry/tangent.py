@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 from filelock import FileLock
-from ..attacks.pgd import input_gradient
-from .bases import Decoder, jacobian_basis, whitener
 from torch import Tensor, nn
 
+from ..attacks.pgd import input_gradient
 from ..data.dataset import as_floats
+from .bases import Decoder, jacobian_basis, whitener
 from ..runtime.device import require_memory
 from ..runtime.errors import InputError
 from ..runtime.files import fingerprint, read_json, read_tensors, write_json, write_tensors

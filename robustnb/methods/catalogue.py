@@ -11,23 +11,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from .bilateral import Bilateral
-from .fat import FAT
-from .las import LAS
-from .lat import LAT
-from .lbgat import LBGAT
-from .rat import RAT
-from .sat import SAT
-from .scr import SCR
-
 from .at import AT, Clean
 from .awp import AWP
+from .bilateral import Bilateral
+from .fat import FAT
 from .fs import FS
 from .gairat import GAIRAT
 from .gmd import GMD
 from .interface import AddOn, Base, Part
+from .las import LAS
+from .lat import LAT
+from .lbgat import LBGAT
 from .mart import MART
 from .method import Method
+from .rat import RAT
+from .sat import SAT
+from .scr import SCR
 from .sd import SD
 from .tart import TART
 from .trades import TRADES

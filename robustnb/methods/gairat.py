@@ -11,11 +11,11 @@ from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+
 from ..attacks.pgd import Attack
 from .interface import Base, Setup, Step
 from ..models.network import Output
-from torch import Tensor
-
 from ..runtime.errors import InputError
 from ..runtime.options import option
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
-from ..geometry.volumes import unit_rows
-from .interface import AddOn, Setup, Step
 from torch import Tensor
 
+from ..geometry.volumes import unit_rows
+from .interface import AddOn, Setup, Step
 from ..runtime.options import option
 
 # %% ../../nbs/lib/methods/gmd.ipynb #91edd520

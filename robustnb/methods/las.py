@@ -13,7 +13,6 @@ from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from .helper import helper_network
 from torch import Tensor
 
 from ..attacks.objectives import kl_divergence, smoothed_cross_entropy
@@ -21,8 +20,11 @@ from ..attacks.pgd import Attack, pgd
 from ..attacks.standard import pgd_examples
 from ..attacks.threat import per_sample
 from .awp import perturbed_weights
+from .helper import helper_network
 from .interface import AddOn, Setup, Step
+from .trades import TRADES
 from ..models.network import buffers_kept, frozen
+from ..runtime.errors import InputError
 from ..runtime.options import option
 
 # %% ../../nbs/lib/methods/las.ipynb #791fddf1
@@ -70,6 +72,8 @@ class LAS(AddOn):
 
     def check(self, setup: Setup) -> None:
         helper_network(self.network, setup, 2)
+        if isinstance(setup.base, TRADES) and setup.base.beta != TRADES.beta:
+            raise InputError("las draws each sample's beta itself, so it takes no trades_beta.")
 
     def prepare(self, setup: Setup) -> None:
         self.kind = "trades" if "trades" in setup.names else "awp" if "awp" in setup.names else "at"

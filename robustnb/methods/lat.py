@@ -44,6 +44,8 @@ class LAT(Base):
         if not isinstance(model := setup.network.model, nn.Sequential):
             raise InputError("lat cuts the model in two, so it needs an nn.Sequential.")
         layers = list(model)
+        if len(layers) == 2 and isinstance(layers[1], nn.Sequential):  # behind mean and std
+            layers = [layers[0], *layers[1]]
         cut = self.layer or min(max(len(layers) - 3, 3), len(layers) - 1)
         if not list((top := nn.Sequential(*layers[cut:])).parameters()):
             raise InputError(
@@ -54,7 +56,8 @@ class LAT(Base):
     def check(self, setup: Setup) -> None:
         if not setup.pretrained:
             raise InputError(
-                "lat fine-tunes an adversarially trained model. Set weights to the folder of an `at` run."
+                "lat fine-tunes an adversarially trained model. Set weights to the folder of an "
+                "`at` run."
             )
         self._halves(setup)
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch.nn.functional as F
-from .helper import helper_network
 from torch import Tensor, nn
 
 from ..attacks.objectives import kl_divergence
+from .helper import helper_network
 from .interface import Setup, Step
 from .trades import TRADES
 from ..runtime.options import option

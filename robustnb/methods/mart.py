@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch.nn.functional as F
+from torch import Tensor
+
 from ..attacks.objectives import other_classes
 from .interface import Base, Step
 from .trades import nudged
-from torch import Tensor
-
 from ..runtime.options import option
 
 # %% ../../nbs/lib/methods/mart.ipynb #fd26e9b0

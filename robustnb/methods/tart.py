@@ -52,7 +52,8 @@ class TART(AddOn):
     def check(self, setup: Setup) -> None:
         if self.decide_after is not None and self.decide_after > setup.steps:
             raise InputError(
-                f"tart_decide_after cannot be {self.decide_after}: the attack has {setup.steps} steps."
+                f"tart_decide_after cannot be {self.decide_after}: the attack has {setup.steps} "
+                "steps."
             )
         if self.tangent != "exact":
             images = setup.train.images

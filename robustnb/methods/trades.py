@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch.nn.functional as F
+from torch import Tensor
+
 from ..attacks.objectives import Objective, kl_divergence
 from ..attacks.threat import gaussian
 from .interface import Base, Step
-from torch import Tensor
-
 from ..runtime.options import option
 
 # %% ../../nbs/lib/methods/trades.ipynb #668c597c

@@ -12,11 +12,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from ..runtime.group import ALONE, Group
 from torch import Tensor, nn
 
 from ..runtime.device import DTYPES
 from ..runtime.errors import InputError, unknown
+from ..runtime.group import ALONE, Group
 
 # %% ../../nbs/lib/models/network.ipynb #fdda0d34
 @contextmanager
@@ -24,7 +24,8 @@ def frozen(model: nn.Module) -> Iterator[None]:
     """Eval mode, and no gradients for the weights, for the length of a block."""
     modes = [(module, module.training) for module in model.modules()]
     learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    model.eval()
+    with suppress(NotImplementedError):  # a torch.export program has one mode, and says so
+        model.eval()
     for parameter in learning:
         parameter.requires_grad_(False)
     try:
@@ -148,6 +149,7 @@ class Network:
             logits = layers(
                 batch.contiguous(memory_format=self.layout) if batch.ndim == 4 else batch
             )
+        logits = getattr(logits, "logits", logits)  # GoogLeNet adds side outputs in train mode
         features, self._features = self._features, None
         features = logits[:, :0] if features is None else features.flatten(1)
         wide = torch.promote_types(logits.dtype, torch.float32)

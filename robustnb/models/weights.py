@@ -38,7 +38,7 @@ def _bare(key: str) -> str:
 def fit_weights(
     model: nn.Module, weights: Mapping[str, Tensor], source: object, keep: Sequence[str] = ()
 ) -> None:
-    """Load `weights` into `model`: all of them, or none. Tensors named in `keep` stay as they are."""
+    """Load all of `weights`, or none. The model's tensors named in `keep` stay as they are."""
     own = model.state_dict()
     names = {_bare(key): key for key in own}
     given = {key if key in own else names.get(_bare(key), key): v for key, v in weights.items()}

@@ -94,7 +94,7 @@ class Group:
         return values
 
     def once(self, function: Callable[[], T]) -> T:
-        """Call `function` in the first process. The others wait, and get its result or its error."""
+        """Call `function` in the first process. The others get its result, or its error."""
         if self.size == 1:
             return function()
         outcome: list[Any] = [None, None]

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 import torch
+
 from .errors import unknown
 
 # %% ../../nbs/lib/runtime/notebook.ipynb #8924a0c9

@@ -8,13 +8,12 @@ __all__ = ['AuditSettings', 'Audit', 'audit']
 # %% ../../nbs/lib/study/audit.ipynb #4e21890e
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
 import torch
-from ..runtime.group import join_group
 from torch import nn
 
 from ..attacks.threat import Threat, budget_text, check_budget
@@ -22,16 +21,17 @@ from ..data.dataset import Dataset, Samples
 from ..data.load import load_dataset
 from ..evaluation.evaluate import AttackSettings, evaluate
 from ..evaluation.result import Evaluation
-from ..evaluation.sanity import RobustnessWarning
-from ..evaluation.suite import attack_names
+from ..evaluation.sanity import RobustnessWarning, warn_of_absent_classes
+from ..evaluation.suite import attack_names, check_attacks
 from ..models.build import prepare_model
 from ..runtime.device import pick_device
 from ..runtime.errors import InputError
 from ..runtime.files import project_root
+from ..runtime.group import join_group
 from ..runtime.options import Parameter, comma_list, option, parameters_of, read_all
 from ..runtime.progress import say
 from ..training.narration import accuracy_table
-from ..training.run import load_run
+from ..training.run import Run, load_run
 
 # %% ../../nbs/lib/study/audit.ipynb #eab67ae0
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class AuditSettings(AttackSettings):
     split: Literal["test", "all"] = option(
         "test", "The test images, or every image in the data set."
     )
+    split_seed: int = option(0, "Picks the test images of data that have no test split.", ge=0)
     eval_size: int | None = option(None, "Use only the first so many.", ge=1)
     source: str | None = option(
         None, "For a transfer attack: a second run folder, or package.module:function."
@@ -94,91 +95,90 @@ class Audit:
         return self.result.by_class().rename(index=dict(enumerate(self.data.classes)))
 
 # %% ../../nbs/lib/study/audit.ipynb #283d2992
-def _in_classes_of(data: Dataset, classes: list[str]) -> Dataset:
+def _in_classes_of(data: Dataset, run: Run) -> Dataset:
+    classes, channels = run.config["data"]["classes"], run.config["data"]["shape"][0]
     if strange := [name for name in data.classes if name not in classes]:
-        raise InputError(
-            f"The run does not know the class {strange[0]!r} of {data.name}. It knows {classes}."
-        )
+        raise InputError(f"The run does not know the class {strange[0]!r}. It knows {classes}.")
+    if data.test_images.shape[1] not in (1, channels):
+        raise InputError(f"The run takes {channels} channels, and {data.name} has another number.")
     number = torch.tensor([classes.index(name) for name in data.classes])
-    validation = data.validation and Samples(data.validation.images, number[data.validation.labels])
-    labels = {"train_labels": number[data.train_labels], "test_labels": number[data.test_labels]}
-    return replace(data, classes=classes, validation=validation, **labels)  # type: ignore[arg-type]
+
+    def matched(samples: Samples) -> Samples:  # grey gets all channels, for the attacker's sake
+        return Samples(samples.images.expand(-1, channels, -1, -1), number[samples.labels])
+
+    validation = data.validation and matched(data.validation)
+    return Dataset(data.name, *matched(data.train), *matched(data.test), classes, validation)
 
 
-def _subject(given: Mapping[str, Any]) -> tuple[AuditSettings, nn.Module, Dataset]:
-    plan = AuditSettings(**given)
-    if plan.run_dir is None:
-        if plan.model is None or plan.dataset is None or not (plan.weights or ":" in plan.model):
-            raise InputError("Nothing to evaluate: give run_dir, or model, weights and dataset.")
-        data = load_dataset(plan.dataset, plan.data_dir, image_size=plan.image_size)
-        model = prepare_model(
-            plan.model, data.test_images, len(data.classes), plan.weights, plan.mean, plan.std
-        )
-        return (
-            AuditSettings(**{"eps": 128 / 255, **given}) if plan.norm == "l2" else plan,
-            model,
-            data,
-        )
-    if extra := sorted(given.keys() & {"model", "weights", "mean", "std"}):
-        raise InputError(f"A run has its own model, so leave out {', '.join(extra)} or run_dir.")
-    run = load_run(plan.run_dir)
-    model, own = run.checkpoint(plan.checkpoint), run.settings
-    if given.get("norm", own.norm) != own.norm and "eps" not in given:
-        raise InputError(f"The run's budget is in {own.norm}. Give an eps for {plan.norm}.")
-    if plan.dataset is None and plan.image_size is None:
-        data = run.data(plan.data_dir)
-    else:
-        other = load_dataset(
-            plan.dataset or own.dataset, plan.data_dir, image_size=plan.image_size or own.image_size
-        )
-        data = _in_classes_of(other, run.config["data"]["classes"])
-    return AuditSettings(**{"eps": run.threat.eps, "norm": own.norm, **given}), model, data
+def _read(plan: AuditSettings) -> Dataset:
+    return load_dataset(
+        str(plan.dataset), plan.data_dir, image_size=plan.image_size, seed=plan.split_seed
+    )
+
+
+def _from_weights(given: Mapping[str, Any]) -> tuple[AuditSettings, nn.Module, Dataset]:
+    budget: dict[str, Any] = {"eps": 128 / 255} if given.get("norm") == "l2" else {}
+    plan = AuditSettings(**{**budget, **given})
+    if plan.model is None or plan.dataset is None or not (plan.weights or ":" in plan.model):
+        raise InputError("Nothing to evaluate: give run_dir, or model, weights and dataset.")
+    data = _read(plan)
+    model = prepare_model(
+        plan.model, data.test_images, len(data.classes), plan.weights, plan.mean, plan.std
+    )
+    return plan, model, data
+
+
+def _from_run(given: Mapping[str, Any]) -> tuple[AuditSettings, nn.Module, Dataset]:
+    if extra := sorted(given.keys() & {"model", "weights", "mean", "std", "split_seed"}):
+        raise InputError(f"A run has its own {extra[0]}, so leave that out, or run_dir.")
+    run = load_run(given["run_dir"])
+    own = {
+        k: run.config["settings"][k]
+        for k in ("norm", "dataset", "data_dir", "image_size", "split_seed")
+    }
+    plan = AuditSettings(**{"eps": run.threat.eps, **own, **given})
+    if plan.norm != own["norm"] and "eps" not in given:
+        raise InputError(f"The run's budget is in {own['norm']}. Give an eps for {plan.norm}.")
+    model = run.checkpoint(plan.checkpoint)
+    if given.keys() & {"dataset", "image_size"}:
+        return plan, model, _in_classes_of(_read(plan), run)
+    return plan, model, run.data(plan.data_dir)
 
 # %% ../../nbs/lib/study/audit.ipynb #c7dc2402
+def _source(name: str | None, data: Dataset) -> nn.Module | None:
+    if name is not None and ":" in name and not Path(name).exists():
+        return prepare_model(name, data.test_images, len(data.classes))
+    return None if name is None else load_run(name).model
+
+
 def audit(**parameters: Any) -> Audit:
     """Evaluate what the fields of `AuditSettings` describe, and say the result."""
     given = read_all(parameters, parameters_of(AuditSettings))
-    attack_names(given.get("attacks", "none"))
+    names = attack_names(given.get("attacks", AuditSettings.attacks))
     budget = Parameter("A budget in budgets", float, limits={"ge": 0})
     budgets = sorted({budget.read(text) for text in comma_list(given.get("budgets", ""))})
-    plan, model, data = _subject(given)
+    plan, model, data = _from_run(given) if "run_dir" in given else _from_weights(given)
+    check_attacks(names, plan.norm, data.test_images.shape[1:], data.bounded)
     for eps in budgets:
         check_budget(budget.name, eps, plan.norm)
-    pieces = (
-        [data.test]
-        if plan.split == "test"
-        else filter(None, (data.test, data.validation, data.train))
-    )
-    samples = Samples(*map(torch.cat, zip(*pieces, strict=True))).take(slice(plan.eval_size))
-    source = None
-    if plan.source is not None:
-        is_run = ":" not in plan.source or Path(plan.source).exists()
-        source = (
-            load_run(plan.source).model
-            if is_run
-            else prepare_model(plan.source, samples.images, len(data.classes))
-        )
+    samples, source = data.test, _source(plan.source, data)
+    if plan.split == "all":
+        pieces = filter(None, (data.test, data.validation, data.train))
+        samples = Samples(*map(torch.cat, zip(*pieces, strict=True)))
+    warn_of_absent_classes(samples.labels, plan.eval_size, "eval_size")
+    samples = samples.take(slice(plan.eval_size))
 
-    shared = {
-        name: value for name, value in asdict(plan).items() if name in parameters_of(AttackSettings)
-    }
-    shared |= {
-        "cache_dir": plan.cache_dir or project_root() / "runs/cache",
-        "bounded": data.bounded,
-    }
-    shared["group"] = join_group(pick_device(plan.device))
+    shared = {name: getattr(plan, name) for name in parameters_of(AttackSettings)}
+    shared["cache_dir"] = plan.cache_dir or project_root() / "runs/cache"
+    shared |= {"bounded": data.bounded, "group": join_group(pick_device(plan.device))}
     say(f"Attacking {len(samples.labels):,} images of {data.name} with {plan.attacks}.")
     with warnings.catch_warnings(action="ignore", category=RobustnessWarning):  # said below
-        result = evaluate(model, *samples, source=source, **shared)
+        # The quick sweep goes first, so that a kill can only cost that, never the slow attacks.
         sweep = {
-            eps: evaluate(model, *samples, **shared | {"eps": eps, "attacks": "pgd20,cw"})
+            eps: evaluate(model, *samples, **shared | {"eps": eps, "attacks": "pgd20,cw"}).accuracy
             for eps in budgets
         }
-    curve = pd.DataFrame({eps: found.accuracy for eps, found in sweep.items()}).T.rename_axis("eps")
-    done = Audit(plan, model, data, samples, result, curve)
-    say(
-        "\n".join(
-            [done.table().to_string(), *(f"Warning: {warning}" for warning in result.warnings)]
-        )
-    )
+        result = evaluate(model, *samples, source=source, **shared)
+    done = Audit(plan, model, data, samples, result, pd.DataFrame(sweep).T.rename_axis("eps"))
+    say(done.table().to_string() + "".join(f"\nWarning: {text}" for text in result.warnings))
     return done

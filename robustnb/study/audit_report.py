@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
-from .audit import Audit
 
 from ..attacks.threat import budget_text
 from ..runtime.device import hardware, pick_device
 from ..runtime.files import write_json, write_text
+from .audit import Audit
 from robustnb.study.pages import (
     machine_text,
     markdown_table,
@@ -92,7 +92,8 @@ def write_audit(found: Audit, folder: str | Path) -> Path:
     subject = Path(plan.run_dir or plan.weights or str(plan.model)).absolute().name
     sections = [
         f"# {markdown_text(subject)} on {markdown_text(found.data.name)}",
-        f"Attack seed {plan.seed}, on {machine_text(machine)}. `worst` counts an image only if it survives every "
+        f"Attack seed {plan.seed}, on {machine_text(machine)}. `worst` counts an image only if it "
+        "survives every "
         "attack. [evaluation.json](evaluation.json) has each attack's settings.",
         markdown_table(found.table()),
         *(

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 
 import pandas as pd
 from matplotlib.figure import Figure
-from ..analysis.bound import KINDS, Bound
 
+from ..analysis.bound import KINDS, Bound
 from .style import look, panels
 
 # %% ../../nbs/lib/study/bound_plots.ipynb #f52e7072

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
-from .toys import fit_toy, score_toy
 from torch import nn
 
 from ..data.dataset import Dataset
@@ -20,6 +19,7 @@ from ..models.networks import mlp
 from ..runtime.progress import track
 from ..runtime.randomness import seeded
 from .style import BLACK, BLUE, ORANGE, panels
+from .toys import fit_toy, score_toy
 
 # %% ../../nbs/lib/study/circles.ipynb #20a538a0
 FIGURE_4 = {"clean": (100, 56), "at": (92, 77), "at+tart": (96, 79)}  # the paper's: clean, robust
@@ -60,7 +60,7 @@ def circles_table(scores: pd.DataFrame) -> pd.DataFrame:
 # %% ../../nbs/lib/study/circles.ipynb #e53bbcd8
 @torch.no_grad()
 def plot_boundaries(models: Mapping[str, nn.Module], data: Dataset) -> Figure:
-    """Each model's decision regions in the planes x3 = 0.85 and x2 = 0, under nearby test points."""
+    """Decision regions in the planes x3 = 0.85 and x2 = 0, under nearby test points."""
     across, (points, labels) = torch.linspace(-1.6, 1.6, 240), data.test
     planes = (
         (1, across, 2, 0.85, torch.arange(400)),

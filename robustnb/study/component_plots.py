@@ -11,9 +11,9 @@ from collections.abc import Mapping
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
-from .subjects import Subject
 
 from .style import look, panels
+from .subjects import Subject
 
 # %% ../../nbs/lib/study/component_plots.ipynb #80014cd8
 def component_samples(subjects: Mapping[str, Subject], tangent: str = "pca") -> pd.DataFrame:

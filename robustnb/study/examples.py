@@ -30,7 +30,7 @@ def example_run(method: str, **parameters: Any) -> Run:
 def runs_to_analyse(
     paths: str | Sequence[str | Path] | None, data_dir: str | None = None
 ) -> dict[str, Run]:
-    """Finished runs on one data set, under their methods' names, or their folders' if those clash."""
+    """Finished runs on one data set, named by method, or by folder where methods repeat."""
     if not paths:
         return {method: example_run(method) for method in ("at", "at+sd", "at+tart")}
     runs = [load_run(path) for path in (comma_list(paths) if isinstance(paths, str) else paths)]

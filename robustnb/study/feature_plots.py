@@ -14,11 +14,11 @@ import pandas as pd
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from .subjects import Subject
 
 from ..geometry.gram import effective_rank
 from ..geometry.volumes import unit_rows
 from .style import frame_in_3d, literal, look, nth, over_epochs, panels
+from .subjects import Subject
 from ..training.run import Run
 
 # %% ../../nbs/lib/study/feature_plots.ipynb #9bbea0a0

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
-from .toys import fit_toy, score_toy
 
 from ..data.toys import hemisphere
 from ..runtime.files import read_json, write_json
 from ..runtime.progress import track
 from .style import BLACK, GREY, SKY, panels
+from .toys import fit_toy, score_toy
 from ..training.schedule import drops
 
 # %% ../../nbs/lib/study/hemisphere.ipynb #5dd7424b
@@ -59,7 +59,7 @@ def trial(setting: Setting, rule: str, seed: int, epochs: int = 50) -> dict[str,
 def run_trials(
     settings: Iterable[Setting], seeds: Sequence[int], epochs: int, cache: Path | None
 ) -> pd.DataFrame:
-    """A row for each setting, rule and seed. Trials that are in the folder `cache` are not repeated."""
+    """A row for each setting, rule and seed. Trials in the folder `cache` are not repeated."""
     rows = []
     for setting, rule, seed in track(list(product(settings, RULES, seeds)), "Hemisphere trials"):
         file = cache and cache / f"{'-'.join(map(str, (*setting, rule, seed, epochs)))}.json"
@@ -71,7 +71,7 @@ def run_trials(
 
 # %% ../../nbs/lib/study/hemisphere.ipynb #37aad6c6
 def beside_paper(trials: pd.DataFrame, measure: str) -> pd.DataFrame:
-    """Our means and deviations of `clean` or `robust` accuracy in percent, and the paper's means."""
+    """Our `clean` or `robust` accuracy in percent, with deviations, and the paper's means."""
     groups = (100 * trials.set_index([*KEYS, "rule"])[measure]).groupby([*KEYS, "rule"])
     cells = groups.agg(
         lambda v: f"{v.mean():.1f}" + (f" \u00b1 {v.std():.1f}" if len(v) > 1 else "")

@@ -72,7 +72,8 @@ def fill_in(page: Path, parts: Mapping[str, str]) -> None:
 def machine_text(config: Mapping[str, Any]) -> str:
     """The hardware and the PyTorch that a run or a benchmark used."""
     threads = config["hardware"]["threads"]
-    return f"{config['hardware']['name']}, {threads} thread{'s' * (threads > 1)}, PyTorch {config['versions']['torch']}"
+    name, version = config["hardware"]["name"], config["versions"]["torch"]
+    return f"{name}, {threads} thread{'s' * (threads > 1)}, PyTorch {version}"
 
 
 def write_run_report(run: Run, folder: str | Path, figures: Mapping[str, Figure]) -> Path:
@@ -85,12 +86,14 @@ def write_run_report(run: Run, folder: str | Path, figures: Mapping[str, Figure]
     config = run.config | {"settings": run.config["settings"] | private}
     sections = [
         f"# {settings.method} on {markdown_text(config['data']['name'])}",
-        f"One run, with seed {settings.seed}, attacked at {budget_text(float(run.threat.eps))} in {settings.norm} on "
+        f"One run, with seed {settings.seed}, attacked at {budget_text(float(run.threat.eps))} in "
+        f"{settings.norm} on "
         "the first n test images. The best checkpoint was chosen on validation images.",
         markdown_table(results_table(results)),
         *(f"**Warning.** {markdown_text(warning)}" for warning in results["warnings"]),
         f"The training steps took {results['train_seconds']:.0f} s on {machine_text(config)}. "
-        "[results.json](results.json) has each attack's settings, and [history.csv](history.csv) each epoch.",
+        "[results.json](results.json) has each attack's settings, and [history.csv](history.csv) "
+        "each epoch.",
         write_figures(folder, figures),
         "## Settings",
         "\n".join(f"    {line}" for line in settings_text(config).splitlines()),

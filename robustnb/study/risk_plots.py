@@ -9,8 +9,8 @@ __all__ = ['finite_pairs', 'shifted', 'plot_risk']
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
-from ..analysis.risk import every_classifier, normal_on, risk_gap, total_variation
 
+from ..analysis.risk import every_classifier, normal_on, risk_gap, total_variation
 from ..runtime.randomness import stream
 from .style import BLACK, GREY, nth, panels
 

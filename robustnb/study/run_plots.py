@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from ..attacks.standard import pgd_examples
 from torch import Tensor, nn
 
+from ..attacks.standard import pgd_examples
 from ..attacks.threat import Threat, budget_text
 from ..data.dataset import Samples, as_floats
 from ..evaluation.suite import Target

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pandas as pd
 import torch
-from ..analysis.bound import Bound, bound, feature_lipschitz, loss_lipschitz
 from torch import Tensor
 
+from ..analysis.bound import Bound, bound, feature_lipschitz, loss_lipschitz
 from ..analysis.features import Snapshot, snapshot
 from ..data.dataset import Samples, as_floats, deal, split
 from ..geometry.bases import principal_basis

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
-from .run_plots import show_image
-from .style import panels
 
 from ..data.dataset import as_floats, split
 from ..geometry.bases import jacobian_basis, principal_basis
 from ..geometry.estimators import cached_autoencoder, default_dim
 from ..runtime.randomness import seeded
+from .run_plots import show_image
+from .style import panels
 from ..training.run import Run
 
 # %% ../../nbs/lib/study/tangent_plots.ipynb #6c94c84f

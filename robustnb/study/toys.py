@@ -8,7 +8,6 @@ __all__ = ['fit_toy', 'score_toy']
 # %% ../../nbs/lib/study/toys.ipynb #a960a368
 from typing import Any
 
-from ..training.plan import plan
 from torch import nn
 
 from ..attacks.objectives import cross_entropy
@@ -18,6 +17,7 @@ from ..data.dataset import Dataset
 from ..evaluation.suite import Target
 from ..models.network import frozen
 from ..runtime.randomness import stream
+from ..training.plan import plan
 
 # %% ../../nbs/lib/study/toys.ipynb #c8d02356
 def fit_toy(data: Dataset, **parameters: Any) -> nn.Module:

@@ -14,9 +14,9 @@ from typing import Any
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
-from ..analysis.free_vectors import descend, likeness, two_rays
 from torch import Tensor
 
+from ..analysis.free_vectors import descend, likeness, two_rays
 from ..geometry.gram import gram_difference
 from ..geometry.volumes import log_volume, vdws
 from ..methods.sd import sd_loss

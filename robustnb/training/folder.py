@@ -85,12 +85,14 @@ class RunFolder:
             stored = read_config(self.path)
             theirs, ours = identity(stored), identity(self.config)
             if changes := [
-                f"{k} is {stored['settings'].get(k, theirs.get(k))} there and {self.config['settings'].get(k, ours.get(k))} here"
+                f"{k} is {stored['settings'].get(k, theirs.get(k))} there and "
+                f"{self.config['settings'].get(k, ours.get(k))} here"
                 for k in theirs | ours
                 if theirs.get(k) != ours.get(k)
             ]:
                 raise InputError(
-                    f"{self.path} holds a run with different settings: {'; '.join(changes)}. Choose another run_dir."
+                    f"{self.path} holds a run with different settings: {'; '.join(changes)}. "
+                    "Choose another run_dir."
                 )
         elif any(
             not file.name.startswith(".") and file.suffix not in (".ipynb", ".log")

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from ..runtime.group import join_group
 from torch import Tensor, nn
 
 from ..attacks.threat import Threat
@@ -24,6 +23,7 @@ from ..methods.interface import Setup, Step
 from ..methods.method import Method
 from ..models.network import Network
 from ..runtime.errors import InputError
+from ..runtime.group import join_group
 from ..runtime.progress import track
 from ..runtime.randomness import seeded, stream
 from .schedule import read_schedule
@@ -47,6 +47,7 @@ class Trainer:
                 f"{self.group.size} processes an equal share of two images or more."
             )
         self.model = model.to(self.device).train()
+        self.group.follow_first([t.data for t in (*model.parameters(), *model.buffers())])
         example = as_floats(train.images[:2])
         self.setup = Setup(
             network=Network(
@@ -90,12 +91,12 @@ class Trainer:
             settings.momentum,
             weight_decay=settings.weight_decay,
             nesterov=settings.nesterov and settings.momentum > 0,
-            fused=self.device.type == "cuda",
+            fused=self.device.type == "cuda" and settings.precision != "fp16",  # which skips steps
         )
         self.scaler = torch.GradScaler(self.device.type, enabled=settings.precision == "fp16")
 
     def train_epoch(self, epoch: int, batches: int | None = None) -> dict[str, float]:
-        """Train for `epoch`, counted from 0, or its first `batches`. Returns the mean of each note."""
+        """Train for `epoch`, counted from 0, or its first `batches`. Returns the notes' means."""
         settings, (images, labels) = self.settings, self.setup.train
         order, noise = (
             stream(settings.seed, name, epoch, device=self.device) for name in ("batches", "method")
@@ -173,8 +174,10 @@ class Trainer:
         if not finite.all():
             index = int((~finite.all(0)).nonzero()[0])
             raise FloatingPointError(
-                f"The {'gradient' if finite[0, index] else 'loss'} is not finite at step {index + 1} "
-                f"of epoch {epoch + 1}. Earlier epochs' checkpoints are kept. Try a lower lr, or fp32."
+                f"The {'gradient' if finite[0, index] else 'loss'} is not finite at step "
+                f"{index + 1} "
+                f"of epoch {epoch + 1}. Earlier epochs' checkpoints are kept. Try a lower lr, or "
+                "fp32."
             )
 
     def seconds_per_step(self) -> float:

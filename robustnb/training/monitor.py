@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
-from ..attacks.standard import pgd_examples
 
 from ..analysis.features import snapshot
+from ..attacks.standard import pgd_examples
 from ..attacks.threat import Threat
 from ..data.dataset import Samples, as_floats, deal
 from ..models.network import Network, frozen

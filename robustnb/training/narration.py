@@ -36,7 +36,8 @@ def settings_text(config: Mapping[str, Any]) -> str:
 def epoch_text(row: Mapping[str, float], epochs: int, seconds_left: float) -> str:
     """One epoch's line."""
     return (
-        f"epoch {row['epoch']:>{len(str(epochs))}}/{epochs}  loss {row['base_loss']:.3f}  validation: clean "
+        f"epoch {row['epoch']:>{len(str(epochs))}}/{epochs}  loss {row['base_loss']:.3f}  "
+        "validation: clean "
         f"{row['val_clean']:.1%}, PGD-10 {row['val_robust']:.1%}  {duration(seconds_left)} left"
     )
 

@@ -18,9 +18,11 @@ from torch import nn
 from .. import __version__
 from ..data.dataset import Dataset
 from ..data.load import load_dataset, standard_name
+from ..evaluation.sanity import warn_of_absent_classes
 from ..methods.catalogue import build_method, parse_method, source_fingerprint
 from ..models.build import model_fingerprint, prepare_model
 from ..runtime.device import hardware, pick_device
+from ..runtime.errors import InputError
 from ..runtime.files import project_root
 from ..runtime.randomness import seeded
 from .folder import FORMAT, RunFolder, default_name
@@ -112,11 +114,11 @@ def plan(read: Callable[..., Dataset] = load_dataset, /, **parameters: Any) -> P
             fine_tune=True,
         )
         own_start = settings.weights or module is not None or ":" in settings.model
-        start = model_fingerprint(model) if own_start else None
         trainer = Trainer(
             settings, build_method(parse_method(settings.method), options), model, data
         )
-    config = _record(trainer, data, options, start)
+    warn_of_absent_classes(data.test_labels, settings.eval_size, "eval_size")
+    config = _record(trainer, data, options, model_fingerprint(model) if own_start else None)
     folder = RunFolder(Path(settings.run_dir or home / default_name(config)), config, trainer.group)
     folder.check()
     return Plan(trainer, data, folder, module)

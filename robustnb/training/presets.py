@@ -13,6 +13,7 @@ from typing import Any
 from ..attacks.threat import check_budget
 from ..data.dataset import Dataset
 from ..data.load import standard_name
+from ..evaluation.suite import attack_names, check_attacks
 from ..methods.catalogue import options_of, parse_method
 from ..runtime.device import pick_device, pick_precision
 from ..runtime.errors import InputError
@@ -60,11 +61,13 @@ def _preset(given: Mapping[str, Any], data: Dataset, cuda: bool) -> Recipe:
             "The papers have no recipe" if book == "auto" else f"The recipe {book!r} has no entry"
         )
         raise InputError(
-            f"{whose} for {given['method']} on {data.name}. Use the quick preset and set the model, "
+            f"{whose} for {given['method']} on {data.name}. Use the quick preset and set the "
+            "model, "
             "epochs and schedule yourself, or try the recipe 'authors'."
         )
-    if given.keys() & {"eps", "steps", "norm"}:  # these belong to the recipe's own attack
-        recipe = {k: v for k, v in recipe.items() if k not in ("step_size", "eval_eps")}
+    for name, tied_to in (("step_size", {"eps", "norm", "steps"}), ("eval_eps", {"eps", "norm"})):
+        if given.keys() & tied_to:
+            recipe.pop(name, None)
     return recipe | {"preset": choice}
 
 # %% ../../nbs/lib/training/presets.ipynb #0dad536d
@@ -100,12 +103,11 @@ def resolve(given: Mapping[str, Any], data: Dataset) -> tuple[Settings, dict[str
     )
     for name in ("eps", "step_size", "eval_eps") if data.bounded else ():
         check_budget(name, getattr(settings, name), settings.norm)
-    if not data.bounded and (
-        settings.augment or {"autoattack", "fast", "fab", "square"} & {*settings.attacks.split(",")}
-    ):
-        raise InputError(
-            f"{data.name} is not made of images, so it has no augmentation and no AutoAttack."
-        )
+    check_attacks(
+        attack_names(settings.attacks), settings.norm, data.test_images.shape[1:], data.bounded
+    )
+    if settings.augment and not data.bounded:
+        raise InputError(f"{data.name} is not made of images, so it has no augmentation.")
     options = (o for part in parts for o in options_of(part).values())
     return settings, {
         o.name: o.read(values[o.name]) if o.name in values else o.default for o in options

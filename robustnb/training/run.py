@@ -13,8 +13,6 @@ from typing import Any
 
 import pandas as pd
 import torch
-from .folder import read_config
-from .settings import Settings
 from torch import nn
 
 from ..attacks.threat import Threat
@@ -25,6 +23,8 @@ from ..models.weights import export
 from ..runtime.errors import InputError, choose
 from ..runtime.files import read_json, reading
 from ..runtime.randomness import seeded
+from .folder import read_config
+from .settings import Settings
 
 # %% ../../nbs/lib/training/run.ipynb #2d9a37a0
 @dataclass
@@ -79,7 +79,8 @@ class Run:
         settings, data = self.settings, self.config["data"]
         if self.architecture is None and settings.model.startswith("<"):
             raise InputError(
-                f"This run trained a Python object, {settings.model}. Use load_run(path, model=a_new_one)."
+                f"This run trained a Python object, {settings.model}. Use load_run(path, "
+                "model=a_new_one)."
             )
         model = settings.model if self.architecture is None else self.architecture
         blank = torch.zeros(
@@ -102,7 +103,8 @@ class Run:
             )
             if data.fingerprint != self.config["fingerprints"]["data"]:
                 raise InputError(
-                    f"{settings.dataset} has changed since the run in {self.path} was trained on it."
+                    f"{settings.dataset} has changed since the run in {self.path} was trained on "
+                    "it."
                 )
             self.known_data = data
         return self.known_data

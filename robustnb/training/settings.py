@@ -27,7 +27,8 @@ class Settings:
     method: str = option("at", "One base and any add-ons, such as trades+awp+sd.")
     model: str = option(
         "small",
-        "small, mlp, preactresnet18, preactresnet18-tiny, wrn-DEPTH-WIDTH, vgg16, or package.module:function.",
+        "small, mlp, preactresnet18, preactresnet18-tiny, wrn-DEPTH-WIDTH, vgg16, or "
+        "package.module:function.",
     )
     preset: Literal["auto", "quick", "paper"] = option(
         "auto",

@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from .plan import Plan, plan
 
 from ..evaluation.evaluate import evaluate
 from ..runtime.files import read_json
@@ -23,6 +22,7 @@ from .folder import FORMAT, RunFolder, read_config
 from .loop import Trainer
 from .monitor import ailments, attack_batch_size, measure
 from .narration import epoch_text, expected_seconds, results_table, settings_text
+from .plan import Plan, plan
 from .run import Run
 
 # %% ../../nbs/lib/training/train.ipynb #c5473f84

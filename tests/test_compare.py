@@ -1,0 +1,85 @@
+"""Studies: their statistics, their report, and their behaviour when runs stop or fail."""
+
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from helpers import TINY, Killed, contents
+from scipy import stats
+
+import robustnb as rn
+from robustnb.__main__ import main
+from robustnb.training.loop import Trainer
+from robustnb.training.plan import plan
+
+SMALL = TINY | {"model": "mlp", "epochs": 1, "attacks": "fgsm", "eval_size": 200}
+
+
+def test_the_report_agrees_with_its_runs_and_with_scipy():
+    label = r"=a|b $\x$ 50%"
+    study = rn.compare(
+        {"at": "at", label: "at+tart"}, [0, 1, 2], {"lr": [0.05, 0.1]}, "study", **SMALL
+    )
+    table = pd.read_csv("study/runs.csv")
+    assert list(table)[:5] == ["label", "seed", "clean", "fgsm", "worst"] and len(table) == 12
+    ours, base = (
+        [
+            100 * rn.train(**SMALL, method=m, lr=0.1, seed=s).results["accuracy"]["best"]["worst"]
+            for s in range(3)
+        ]
+        for m in ("at+tart", "at")
+    )
+    assert (100 * table[table.label == f"'{label}, lr=0.1"].worst).tolist() == pytest.approx(ours)
+    row, expected = study.differences().iloc[-1], stats.ttest_rel(ours, base)
+    assert row.base == "at, lr=0.1"
+    assert [row.p, row.low, row.high] == pytest.approx(
+        [expected.pvalue, *expected.confidence_interval()]
+    )
+    assert r"=a\|b \$\\x\$ 50%" in Path("study/README.md").read_text()
+    assert r"=a\textbar{}b \$\textbackslash{}x\$ 50\%" in Path("study/table.tex").read_text()
+    assert Path("study/sensitivity-lr.png").exists() and len(list(Path("runs").iterdir())) == 12
+
+
+def test_a_killed_study_goes_on_and_a_failure_is_reported(monkeypatch):
+    epoch = Trainer.train_epoch
+
+    def dies_in_sd(trainer, number, batches=None):
+        if trainer.settings.method == "at+sd" and batches is None:
+            raise Killed
+        return epoch(trainer, number, batches)
+
+    arguments = ["compare", "--methods=at,wild=at[lr=1e30],at+sd", "--seeds=0", "--study-dir=study"]
+    arguments += [f"--{name}={value}" for name, value in SMALL.items()]
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Trainer, "train_epoch", dies_in_sd)
+        main(arguments)
+    before = contents(first := plan(**SMALL).folder.path)
+    with pytest.raises(SystemExit, match="1"):
+        main(arguments)
+    page = Path("study/README.md").read_text()
+    assert "wild, seed 0: failed with FloatingPointError" in page and "one seed: no test" in page
+    assert contents(first) == before
+
+
+def test_a_run_that_another_worker_holds_is_passed_over():
+    with plan(**SMALL, seed=1).folder.claimed():
+        assert rn.compare("at", "0,1", **SMALL).missing == {("at", 1): "not finished"}
+    assert not rn.compare("at", "0,1", **SMALL).missing
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"methods": "at,at[eps=0.05]"}, "different eval_eps"),
+        ({"methods": "at,at+sd[attacks=cw]"}, "different attacks"),
+        ({"methods": "at,trdes"}, "Did you mean 'trades'"),
+        ({"methods": "at,at"}, "different label"),
+        ({"sweep": "sd_lamda=1,2"}, "Did you mean 'sd_lambda'"),
+        ({"sweep": "sd_gamma=0.5,7"}, "sd_gamma cannot be"),
+        ({"seed": 3}, "sets seed itself"),
+    ],
+)
+def test_a_bad_study_is_refused_before_any_run(given, message):
+    with pytest.raises(rn.InputError, match=message):
+        rn.compare(**SMALL | given)
+    assert not list(Path().iterdir())
