@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..runtime.errors import InputError
 
-# %% ../../nbs/lib/attacks/threat.ipynb #437c5018
+# %% ../../nbs/lib/attacks/threat.ipynb #28b96e86
 Norm = Literal["linf", "l2"]
 
 
@@ -38,7 +38,7 @@ class Threat:
 
     def clip(self, images: Tensor) -> Tensor:
         """`images` within the bounds."""
-        return images if self.bounds is None else images.clamp(*self.bounds)  # type: ignore[arg-type]
+        return images if self.bounds is None else images.clamp(*self.bounds)
 
     def noise(self, like: Tensor, generator: torch.Generator) -> Tensor:
         """A random perturbation in the ball, for each sample."""

@@ -62,7 +62,7 @@ def _pictures(columns: dict[Path, str]) -> Iterator[tuple[str, Path | IO[bytes]]
                 file = path.parent / linked if linked else io.BytesIO(cell["bytes"] or b"")
                 yield f"row {row} of {path}", file
 
-# %% ../../nbs/lib/data/parquet.ipynb #f2f17531
+# %% ../../nbs/lib/data/parquet.ipynb #3b0c8d6d
 def shards_in(folder: Path) -> list[Path]:
     """The parquet files under `folder`, sorted."""
     found = folder.rglob("*.parquet")
@@ -81,7 +81,8 @@ def read_parquet(path: Path, size: Size | None = None, seed: int = 0) -> Dataset
         raise InputError(
             f"Cannot tell which split {splits[None][0]} is: put train, val or test in its name."
         )
-    columns, labels, sizes, names = {}, [], {}, None
+    labels: list[object] = []
+    columns, sizes, names = {}, {}, None
     for split, shards in splits.items():
         before = len(labels)
         for shard in shards:

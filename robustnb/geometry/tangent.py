@@ -24,7 +24,7 @@ from ..runtime.errors import InputError
 from ..runtime.files import fingerprint, read_json, read_tensors, write_json, write_tensors
 from ..runtime.progress import track
 
-# %% ../../nbs/lib/geometry/tangent.ipynb #b7551168
+# %% ../../nbs/lib/geometry/tangent.ipynb #342a1534
 _SHARD = 512
 
 
@@ -112,7 +112,8 @@ class TangentSpaces:
             1, (2**20 if codes.is_cpu else 2**25) // (images[0].numel() * codes[0].numel())
         )
         triangles = [whitener(jacobian_basis(self.decoder, c)) for c in codes.split(at_once)]
-        return {"codes": codes, "triangles": torch.cat(triangles)[:, *self._upper()]}
+        above, right = self._upper()
+        return {"codes": codes, "triangles": torch.cat(triangles)[:, above, right]}
 
     def _upper(self) -> tuple[Tensor, ...]:
         dim = self.codes[0].numel()

@@ -18,7 +18,7 @@ from .interface import AddOn, Step
 from ..models.network import buffers_kept
 from ..runtime.options import option
 
-# %% ../../nbs/lib/methods/awp.ipynb #7011c985
+# %% ../../nbs/lib/methods/awp.ipynb #479dd864
 def awp_perturbation(weight: Tensor, gradient: Tensor, gamma: float) -> Tensor:
     """V for one weight tensor."""
     scale: Tensor = gamma * weight.detach().norm() / (gradient.norm() + 1e-20)
@@ -29,7 +29,7 @@ def awp_perturbation(weight: Tensor, gradient: Tensor, gamma: float) -> Tensor:
 def perturbed_weights(step: Step, gamma: float) -> Iterator[None]:
     """Hold the network at W + V for the length of a block."""
     model = step.setup.network.model
-    weights = [w for w in model.parameters() if w.ndim > 1 and w.requires_grad]
+    weights: list[Tensor] = [w for w in model.parameters() if w.ndim > 1 and w.requires_grad]
     with buffers_kept(model):
         loss = step.setup.base.loss(step.fresh())
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)

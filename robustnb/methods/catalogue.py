@@ -65,11 +65,11 @@ def options_of(part: type[Part]) -> dict[str, Parameter]:
     """A part's options, keyed by field name."""
     return parameters_of(part, prefix=f"{part.name}_")
 
-# %% ../../nbs/lib/methods/catalogue.ipynb #a19f156c
+# %% ../../nbs/lib/methods/catalogue.ipynb #fd73c223
 def parse_method(name: str) -> list[type[Part]]:
     """The base and then the add-ons of `trades+awp+sd`. A part may be `package.module:Class`."""
     words = [word.strip() for word in name.split("+")]
-    parts = [
+    parts: list[type[Part]] = [
         register(imported(w)) if ":" in w else PARTS[choose(w, PARTS, "method")] for w in words
     ]
     bases = [part for part in parts if issubclass(part, Base)]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['transport_distance', 'FS']
 
-# %% ../../nbs/lib/methods/fs.ipynb #97e409b3
+# %% ../../nbs/lib/methods/fs.ipynb #46c32967
 import math
 from dataclasses import dataclass
 from typing import ClassVar

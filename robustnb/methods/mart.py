@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mart_loss', 'MART']
 
-# %% ../../nbs/lib/methods/mart.ipynb #0cf0b3ea
+# %% ../../nbs/lib/methods/mart.ipynb #f86dc78c
 from dataclasses import dataclass
 from typing import ClassVar
 

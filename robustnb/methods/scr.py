@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['scr_loss', 'SCR']
 
-# %% ../../nbs/lib/methods/scr.ipynb #e1d4e409
+# %% ../../nbs/lib/methods/scr.ipynb #c5ba9351
 from dataclasses import dataclass
 from typing import ClassVar
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['trades_loss', 'nudged', 'TRADES']
 
-# %% ../../nbs/lib/methods/trades.ipynb #a5e8d117
+# %% ../../nbs/lib/methods/trades.ipynb #4a2f1e01
 from dataclasses import dataclass
 from typing import ClassVar
 

@@ -43,7 +43,7 @@ def model_name(name: str) -> str:
         return f"wrn-{int(wide[1])}-{int(wide[2])}"
     return choose(name, [*NETWORKS, "wrn-34-10"], "model")
 
-# %% ../../nbs/lib/models/build.ipynb #5e52571a
+# %% ../../nbs/lib/models/build.ipynb #c05ade9b
 def build_model(model: str | nn.Module, images: Tensor, classes: int) -> nn.Module:
     """A new model for samples like `images`."""
     if isinstance(model, nn.Module):
@@ -59,7 +59,7 @@ def build_model(model: str | nn.Module, images: Tensor, classes: int) -> nn.Modu
     pixels = images[:: len(images) // 2000 + 1].transpose(0, 1).flatten(1) / 255
     normalise = Normalise(pixels.mean(1), pixels.std(1).clamp_min(0.01))
     network = nn.Sequential(normalise, *make(images.shape[1:], classes))
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+    return network.to(memory_format=torch.channels_last)
 
 
 def _call_factory(name: str, classes: int) -> nn.Module:

@@ -47,7 +47,7 @@ def buffers_kept(model: nn.Module) -> Iterator[None]:
         for name, value in saved.items():
             model.get_buffer(name).data.copy_(value)
 
-# %% ../../nbs/lib/models/network.ipynb #30d6d0a6
+# %% ../../nbs/lib/models/network.ipynb #84adcd82
 def checked_logits(model: nn.Module, images: Tensor, classes: int | None = None) -> Tensor:
     """The model's logits, or an error that says how the model and the data disagree."""
     try:
@@ -73,7 +73,7 @@ def checked_logits(model: nn.Module, images: Tensor, classes: int | None = None)
 def find_head(model: nn.Module, images: Tensor) -> str | None:
     """The name of the last linear layer, or None if that is ambiguous."""
     outputs: dict[nn.Module, Tensor] = {}
-    linear = {
+    linear: dict[nn.Module, str] = {
         module: name for name, module in model.named_modules() if isinstance(module, nn.Linear)
     }
     hooks = [m.register_forward_hook(lambda m, _, out: outputs.update({m: out})) for m in linear]
@@ -87,7 +87,7 @@ def find_head(model: nn.Module, images: Tensor) -> str | None:
     heads = [module for module in as_wide if torch.equal(outputs[module], logits)] or as_wide
     return linear[heads[0]] if len(heads) == 1 else None
 
-# %% ../../nbs/lib/models/network.ipynb #9d1a2ffb
+# %% ../../nbs/lib/models/network.ipynb #317c8e3f
 class Output(NamedTuple):
     """What a network makes of a batch, one row a sample."""
 
@@ -158,10 +158,8 @@ class Network:
     def require_features(self, user: str) -> None:
         """Refuse, in the name of `user`, if the features could not be found."""
         if self.head is None:
-            last = [name for name, m in self.model.named_modules() if list(m.parameters(False))][
-                -4:
-            ]
+            names = [name for name, m in self.model.named_modules() if list(m.parameters(False))]
             raise InputError(
                 f"{user} needs the features that feed the last linear layer, and this model has "
-                f"no single such layer. Set feature_layer to the layer that reads them: {last}."
+                f"no single such layer. Set feature_layer to the one that reads them: {names[-4:]}."
             )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Normalise', 'small', 'mlp', 'vgg16']
 
-# %% ../../nbs/lib/models/networks.ipynb #1e3297cf
+# %% ../../nbs/lib/models/networks.ipynb #1883e637
 import math
 from collections.abc import Sequence
 

@@ -59,10 +59,10 @@ def fit_weights(
         raise InputError(f"The tensors in {source} do not fit the model: {'; '.join(found)}.")
     model.load_state_dict(given)
 
-# %% ../../nbs/lib/models/weights.ipynb #3d8c9960
+# %% ../../nbs/lib/models/weights.ipynb #bdfedf5a
 def export(model: nn.Module, shape: Sequence[int], path: str | Path) -> Path:
     """Save `model`, for batches of any size of (C, H, W) images, as a `torch.export` program."""
-    copy = deepcopy(model).cpu().eval().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    copy = deepcopy(model).cpu().eval().to(memory_format=torch.contiguous_format)
     batch = {0: torch.export.Dim.DYNAMIC}
     program = torch.export.export(copy, (torch.zeros(2, *shape),), dynamic_shapes=(batch,))
     with replacing(Path(path)) as partial:

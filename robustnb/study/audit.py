@@ -144,7 +144,7 @@ def _from_run(given: Mapping[str, Any]) -> tuple[AuditSettings, nn.Module, Datas
         return plan, model, _in_classes_of(_read(plan), run)
     return plan, model, run.data(plan.data_dir)
 
-# %% ../../nbs/lib/study/audit.ipynb #c7dc2402
+# %% ../../nbs/lib/study/audit.ipynb #631b7e39
 def _source(name: str | None, data: Dataset) -> nn.Module | None:
     if name is not None and ":" in name and not Path(name).exists():
         return prepare_model(name, data.test_images, len(data.classes))
@@ -174,9 +174,9 @@ def audit(**parameters: Any) -> Audit:
     say(f"Attacking {len(samples.labels):,} images of {data.name} with {plan.attacks}.")
     with warnings.catch_warnings(action="ignore", category=RobustnessWarning):  # said below
         # The quick sweep goes first, so that a kill can only cost that, never the slow attacks.
+        rest = {name: value for name, value in shared.items() if name not in ("eps", "attacks")}
         sweep = {
-            eps: evaluate(model, *samples, **shared | {"eps": eps, "attacks": "pgd20,cw"}).accuracy
-            for eps in budgets
+            eps: evaluate(model, *samples, eps, "pgd20,cw", **rest).accuracy for eps in budgets
         }
         result = evaluate(model, *samples, source=source, **shared)
     done = Audit(plan, model, data, samples, result, pd.DataFrame(sweep).T.rename_axis("eps"))

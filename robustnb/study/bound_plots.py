@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from ..analysis.bound import KINDS, Bound
 from .style import look, panels
 
-# %% ../../nbs/lib/study/bound_plots.ipynb #f52e7072
+# %% ../../nbs/lib/study/bound_plots.ipynb #def42a22
 def terms_table(bounds: Mapping[str, Bound]) -> pd.DataFrame:
     """Every quantity of the theorem, how well it is known, and the bound that results."""
     table = pd.DataFrame(
@@ -33,7 +33,7 @@ def plot_summands(bounds: Mapping[str, Bound]) -> Figure:
         for index, (label, found) in enumerate(bounds.items()):
             values = {"measured robust gap": found.terms["robust gap"], **found.summands}
             rows = [row + 0.5 * ((index + 0.5) / len(bounds) - 0.5) for row in range(len(values))]
-            axes.plot(list(values.values()), rows, **look(label) | {"linestyle": "none"})
+            axes.plot(list(values.values()), rows, **look(label, linestyle="none"))
         axes.set_yticks(range(len(values)), values)
         axes.axhline(0.5, color="black", linewidth=0.6)
         axes.set(xscale="log", xlabel="cross-entropy")
@@ -41,7 +41,7 @@ def plot_summands(bounds: Mapping[str, Bound]) -> Figure:
         axes.legend(loc="upper right", bbox_to_anchor=(1, 0.82))
     return figure
 
-# %% ../../nbs/lib/study/bound_plots.ipynb #229bdcec
+# %% ../../nbs/lib/study/bound_plots.ipynb #8456bbe9
 _TRACKERS = {
     "train_gram": "Gram difference, training",
     "val_gram_means": "Gram difference, class means",
@@ -80,14 +80,9 @@ def plot_tracking(epochs: pd.DataFrame) -> Figure:
     with panels(2, size=(3.6, 2.8)) as (figure, axes):
         for panel, (column, name) in zip(axes, labels.items(), strict=True):
             for label, rows in epochs.groupby("run", sort=False):
-                style = look(str(label))
-                panel.plot(rows[column], rows.excess_loss_gap, linewidth=0.6, **style)
-                panel.plot(
-                    rows[column].iloc[-1],
-                    rows.excess_loss_gap.iloc[-1],
-                    markersize=9,
-                    **style | {"label": None},
-                )
+                x, y = rows[column], rows.excess_loss_gap
+                panel.plot(x, y, **look(label, linewidth=0.6))
+                panel.plot(x.iloc[-1], y.iloc[-1], **look(label, markersize=9, label=None))
             panel.set(xlabel=name, ylabel="robust loss gap less clean loss gap")
         axes[0].legend()
         figure.suptitle("A point for each epoch; the last is large")

@@ -21,7 +21,7 @@ from ..runtime.randomness import seeded
 from .style import BLACK, BLUE, ORANGE, panels
 from .toys import fit_toy, score_toy
 
-# %% ../../nbs/lib/study/circles.ipynb #20a538a0
+# %% ../../nbs/lib/study/circles.ipynb #77202072
 FIGURE_4 = {"clean": (100, 56), "at": (92, 77), "at+tart": (96, 79)}  # the paper's: clean, robust
 _METHODS = {name: {"method": name} for name in FIGURE_4} | {
     "random half": {"method": "at+tart", "tart_rule": "random"}
@@ -30,7 +30,7 @@ _METHODS = {name: {"method": name} for name in FIGURE_4} | {
 
 def train_circles(seeds: int, epochs: int = 100) -> tuple[pd.DataFrame, dict[str, nn.Module]]:
     """Every run's scores, and the first seed's models."""
-    rows, models = [], {}
+    rows, models = [], dict[str, nn.Module]()
     recipe = {
         "epochs": epochs,
         "schedule": "constant",

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from .style import look, panels
 from .subjects import Subject
 
-# %% ../../nbs/lib/study/component_plots.ipynb #80014cd8
+# %% ../../nbs/lib/study/component_plots.ipynb #7ca5499e
 def component_samples(subjects: Mapping[str, Subject], tangent: str = "pca") -> pd.DataFrame:
     """A row for each run and test image: its component, angle in degrees, and adversarial loss."""
     tables = []
@@ -52,18 +52,14 @@ def plot_components(samples: pd.DataFrame) -> Figure:
     """The distributions of components and angles, and loss against component."""
     with panels(3) as (figure, (component, angle, loss)):
         for label, rows in samples.groupby("run", sort=False):
-            style = look(label)
-            outline = {key: style[key] for key in ("color", "linestyle", "label")} | {
-                "histtype": "step",
-                "linewidth": 1.4,
-            }
+            outline = look(label, histtype="step", linewidth=1.4)
+            del outline["marker"]
             for panel, column in ((component, "component"), (angle, "angle")):
-                panel.hist(
-                    rows[column], 25, (samples[column].min(), samples[column].max()), **outline
-                )
+                ends = samples[column].min(), samples[column].max()
+                panel.hist(rows[column], bins=25, range=ends, **outline)
             batches = rows[["component", "loss"]].groupby(rows.index // 16).mean()
             loss.plot(
-                batches.component, batches.loss, **style | {"linestyle": "none", "markersize": 3}
+                batches.component, batches.loss, **look(label, linestyle="none", markersize=3)
             )
         component.set(xlabel="tangential component", ylabel="test images")
         angle.set(xlabel="angle to the tangent space (degrees)", ylabel="test images")

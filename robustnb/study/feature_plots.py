@@ -83,7 +83,7 @@ def plot_geometry(table: pd.DataFrame) -> Figure:
         figure.legend(*gap.get_legend_handles_labels(), loc="outside upper center", ncols=6)
     return figure
 
-# %% ../../nbs/lib/study/feature_plots.ipynb #bcdade19
+# %% ../../nbs/lib/study/feature_plots.ipynb #e697bd79
 def plot_gram_maps(subjects: Subjects) -> Figure:
     """Cosines between up to 1,000 test features, sorted by class (Figure 2)."""
     with panels(2 * len(subjects), len(subjects), (2.9, 2.6)) as (figure, axes):
@@ -120,19 +120,15 @@ def plot_three_classes(subjects: Subjects) -> Figure:
                 panel: Any = axes[row * len(subjects) + column]
                 for index, number in enumerate(shown.tolist()):
                     points = unit_rows(output.features[test.labels == number][:150]) @ directions
-                    style = nth(index) | {
-                        "linestyle": "none",
-                        "markersize": 2.5,
-                        "label": literal(names[number]),
-                    }
-                    panel.plot(*points.T, **style)
+                    style = nth(index, linestyle="none", markersize=2.5)
+                    panel.plot(*points.T, label=literal(names[number]), **style)
                 frame_in_3d(panel, f"{literal(label)}, {name}", "direction")
         figure.legend(
             *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, markerscale=2
         )
     return figure
 
-# %% ../../nbs/lib/study/feature_plots.ipynb #c84ee7ec
+# %% ../../nbs/lib/study/feature_plots.ipynb #4729f2ea
 def plot_gap_by_epoch(runs: Mapping[str, Run], tracked: pd.DataFrame) -> Figure:
     """The robust gap (Figure 9) and, if tracked, effective rank (Figure 10) and VDWS (Figure 5)."""
     with panels(3 if len(tracked) else 1) as (figure, axes):
@@ -148,9 +144,7 @@ def plot_gap_by_epoch(runs: Mapping[str, Run], tracked: pd.DataFrame) -> Figure:
         axes[0].legend()
         for name, rows in tracked.groupby("run", sort=False) if len(tracked) else ():
             over_epochs(axes[1], rows.epoch, rows.val_effective_rank, **look(name))
-            axes[2].plot(
-                rows.val_vdws, rows.excess_accuracy_gap, **look(name) | {"linestyle": "none"}
-            )
+            axes[2].plot(rows.val_vdws, rows.excess_accuracy_gap, **look(name, linestyle="none"))
             axes[1].set_ylabel("effective rank, adversarial")
             axes[2].set(
                 xlabel="VDWS, a point an epoch", ylabel="robust gap less clean gap (points)"

@@ -14,7 +14,7 @@ from ..analysis.risk import every_classifier, normal_on, risk_gap, total_variati
 from ..runtime.randomness import stream
 from .style import BLACK, GREY, nth, panels
 
-# %% ../../nbs/lib/study/risk_plots.ipynb #76e61360
+# %% ../../nbs/lib/study/risk_plots.ipynb #599aafdb
 def finite_pairs(trials: int, seed: int = 0) -> pd.DataFrame:
     """TV and the largest gap of any classifier, for random pairs of distributions on 8 points."""
     generator = stream(seed, "risk")
@@ -74,7 +74,7 @@ def plot_risk(pairs: pd.DataFrame, along: pd.DataFrame, off: pd.DataFrame) -> Fi
             panel.plot(table.index, table.TV, color=BLACK, linewidth=1, label="TV")
             for index, column in enumerate(table.columns[1:]):
                 shown = table[column].iloc[:: len(table) // 25 + 1]
-                panel.plot(shown.index, shown, label=column, **nth(index) | {"linestyle": "none"})
+                panel.plot(shown.index, shown, label=column, **nth(index, linestyle="none"))
             panel.set(
                 title=title, xlabel=across, ylabel="gap between the two risks", ylim=(-0.15, 4.15)
             )

@@ -57,19 +57,16 @@ def latex_table(table: pd.DataFrame) -> str:
         ]
     )
 
-# %% ../../nbs/lib/study/study_report.ipynb #4f2d0289
+# %% ../../nbs/lib/study/study_report.ipynb #03e1b567
 def plot_tradeoff(study: Study) -> Figure:
     """Clean against worst-case test accuracy: each seed, and the mean."""
     groups = study.runs.groupby("label", sort=False)
     with panels(1, size=(6.4, 3.4)) as (figure, (axes,)):
-        for (_, rows), look in zip(
-            groups, distinct_looks([label for label, _ in groups]), strict=True
-        ):
-            style = look | {"linestyle": "none"}
-            axes.plot(
-                100 * rows.clean, 100 * rows.worst, fillstyle="none", **style | {"label": None}
-            )
-            axes.plot(100 * rows.clean.mean(), 100 * rows.worst.mean(), markersize=8, **style)
+        looks = distinct_looks([label for label, _ in groups], linestyle="none")
+        for (_, rows), look in zip(groups, looks, strict=True):
+            clean, worst, label = 100 * rows.clean, 100 * rows.worst, look.pop("label")
+            axes.plot(clean, worst, fillstyle="none", **look)
+            axes.plot(clean.mean(), worst.mean(), markersize=8, label=label, **look)
         axes.set(
             xlabel="clean test accuracy (%)",
             ylabel="worst-case test accuracy (%)",

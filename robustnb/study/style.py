@@ -17,7 +17,7 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-# %% ../../nbs/lib/study/style.ipynb #6fe7f7b1
+# %% ../../nbs/lib/study/style.ipynb #c96995e8
 BLACK, BLUE, RED, GREEN, PINK = "#000000", "#0072B2", "#D55E00", "#009E73", "#CC79A7"
 ORANGE, SKY, GREY = "#E69F00", "#56B4E9", "#888888"
 COLOURS, MARKERS = (BLUE, ORANGE, GREEN, PINK, RED, SKY, BLACK, GREY), "os^Dv<>PX*"
@@ -34,30 +34,37 @@ _LOOKS = {
 }
 
 
-def look(name: str) -> dict[str, Any]:
-    """The colour, marker, dashes and label of a method or a run."""
+def look(name: str, **changes: Any) -> dict[str, Any]:
+    """The colour, marker, dashes and label of a method or a run, with any `changes`."""
     code = zlib.crc32(name.encode())
     hashed = (COLOURS[code % 8], MARKERS[code // 8 % 10], DASHES[code // 80 % 4])
     colour, marker, dashes = _LOOKS.get(name, hashed)
-    return {"color": colour, "marker": marker, "linestyle": dashes, "label": literal(name)}
+    return {
+        "color": colour,
+        "marker": marker,
+        "linestyle": dashes,
+        "label": literal(name),
+        **changes,
+    }
 
 
-def distinct_looks(names: Sequence[str]) -> list[dict[str, Any]]:
+def distinct_looks(names: Sequence[str], **changes: Any) -> list[dict[str, Any]]:
     """`look` for each name, with another marker for any that would repeat an earlier one's."""
     looks: list[dict[str, Any]] = []
     for name in names:
         taken = {other["marker"] for other in looks[-9:]}
-        looks.append(own := look(name))
+        looks.append(own := look(name, **changes))
         own["marker"] = next(marker for marker in own["marker"] + MARKERS if marker not in taken)
     return looks
 
 
-def nth(index: int) -> dict[str, Any]:
+def nth(index: int, **changes: Any) -> dict[str, Any]:
     """The look of the `index`th line in a figure that is not about methods."""
     return {
         "color": COLOURS[index % 8],
         "marker": MARKERS[index % 10],
         "linestyle": DASHES[index % 4],
+        **changes,
     }
 
 

@@ -19,7 +19,7 @@ from ..models.network import Network, frozen
 from ..runtime.randomness import seeded, stream
 from .loop import Trainer
 
-# %% ../../nbs/lib/training/monitor.ipynb #4b2d1ac1
+# %% ../../nbs/lib/training/monitor.ipynb #6bd57104
 def attack_batch_size(batch_size: int) -> int:
     """Attacks use twice the training batch, since they keep no activations for weight gradients."""
     return 2 * batch_size
@@ -46,7 +46,8 @@ def _accuracies(
 
 def measure(trainer: Trainer) -> dict[str, float]:
     """The history's columns for the model as it stands. It changes nothing."""
-    setup, settings, row = trainer.setup, trainer.settings, {}
+    setup, settings = trainer.setup, trainer.settings
+    row: dict[str, float] = {}
     threat = replace(setup.threat, eps=settings.eval_eps or settings.eps)
     order = deal(setup.train.labels.cpu(), stream("monitor"), proportional=True)
     sample = setup.train.take(order[: len(trainer.validation.labels)].to(trainer.device))

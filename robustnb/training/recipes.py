@@ -129,7 +129,7 @@ def _authors(names: Names, dataset: str) -> Recipe | None:
         )
     return recipe
 
-# %% ../../nbs/lib/training/recipes.ipynb #7acee60c
+# %% ../../nbs/lib/training/recipes.ipynb #8d6c7a19
 _BOOKS: dict[str, Callable[[Names, str], Recipe | None]] = {
     "sd": _sd,
     "authors": _authors,
@@ -141,7 +141,7 @@ def paper_recipe(choice: str, names: Names, dataset: str | None) -> Recipe | Non
     """The recipe for a method on a standard data set, if there is one."""
     if dataset not in _BY_DATASET:
         return None
-    own_papers = [paper for paper in ("sd", "tart") if paper in names]
+    own_papers: list[str] = [paper for paper in ("sd", "tart") if paper in names]
     own_papers += ["authors"] if not own_papers and {"las", "rat"} & {*names} else []
     for book in [choice] if choice != "auto" else own_papers or _BOOKS:
         if (recipe := _BOOKS[book](names, dataset)) is not None:
