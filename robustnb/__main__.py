@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ExportSettings', 'parse', 'main']
 
-# %% ../nbs/lib/main.ipynb #45e93a92
+# %% ../nbs/lib/main.ipynb #560ca9ad
 import argparse
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -20,12 +20,13 @@ from .runtime.group import join_group
 from .runtime.options import Parameter, option, parameters_of
 from .runtime.progress import say
 from .study.audit import AuditSettings, audit
+from .study.benchmark import BenchmarkSettings, benchmark
 from .study.compare import StudySettings, compare
 from .training.run import load_run
 from .training.settings import all_parameters
 from .training.train import train
 
-# %% ../nbs/lib/main.ipynb #d806067f
+# %% ../nbs/lib/main.ipynb #05f75686
 @dataclass(frozen=True)
 class ExportSettings:
     """What to export."""
@@ -43,6 +44,13 @@ def _evaluate(**parameters: Any) -> None:
 
         group = join_group(pick_device(found.settings.device))
         say(f"Wrote {group.once(lambda: write_audit(found, folder))}")
+
+
+def _benchmark(**parameters: Any) -> None:
+    if folder := (found := benchmark(**parameters)).settings.report_dir:
+        from robustnb.study.benchmark_report import write_benchmark  # loads Matplotlib
+
+        say(f"Wrote {write_benchmark(found, folder)}")
 
 
 def _export(**parameters: Any) -> None:
@@ -66,6 +74,7 @@ def _commands() -> dict[str, tuple[Callable[..., object], Mapping[str, Parameter
             parameters_of(StudySettings) | shared,
             "Train several methods and seeds, and write a report.",
         ),
+        "benchmark": (_benchmark, parameters_of(BenchmarkSettings), "Time methods and peers."),
         "export": (
             _export,
             parameters_of(ExportSettings),

@@ -23,8 +23,8 @@ from robustnb.evaluation.sanity import compare
 def linear_problem(classes, count=24):
     torch.manual_seed(classes)
     model, images = (
-        nn.Sequential(nn.Flatten(), nn.Linear(16, classes)),
-        0.3 + 0.4 * torch.rand(count, 1, 4, 4),
+        nn.Sequential(nn.Flatten(), nn.Linear(25, classes)),
+        0.3 + 0.4 * torch.rand(count, 1, 5, 5),
     )
     model[1].bias.data = -model[1].weight.data.sum(1) / 2
     return model, images, model(images).argmax(1)

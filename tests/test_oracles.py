@@ -151,12 +151,10 @@ def test_the_rate_form_is_the_coding_rate(name):
     omega = given.features.shape[1] / given.eps
     classes = shrink(given.features, given.labels, omega)
     close(classes, expected.rate_classes)
-    close(
-        loss := classes - given.gamma2 * span(given.features, given.gamma1 * omega, "rate"),
-        expected.loss,
-    )
+    loss = classes - given.gamma2 * span(given.features, given.gamma1 * omega, "rate")
     (gradient,) = torch.autograd.grad(loss, given.features)
     # The authors add 1e-8 to each class's size, which shows in the last digits.
+    assert loss.item() == pytest.approx(float(expected.loss), rel=1e-7)
     torch.testing.assert_close(gradient, expected.grad_features, rtol=1e-6, atol=1e-8)
 
 

@@ -103,11 +103,11 @@ def test_checkpoints_as_people_save_them(prefix, key, trained):
 
 
 def test_weights_that_do_not_fit_or_need_unpickling_are_refused(trained):
-    torch.save(dict(list(weights(trained.path).items())[1:]), "short.pth")
+    torch.save({k: v for k, v in weights(trained.path).items() if k != "1.0.weight"}, "short.pth")
     torch.save(Homely(), "whole.pth")
     for file, message in (("short.pth", "1 missing"), ("whole.pth", r"model\.state_dict\(\)")):
         with pytest.raises(rn.InputError, match=message):
-            audit(model="small", weights=file, dataset="digits")
+            audit(model="small", weights=file, dataset="digits", attacks="none")
 
 
 def test_fine_tuning_on_other_classes_keeps_all_but_the_last_layer():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AttackSettings', 'borrowed', 'evaluate']
 
-# %% ../../nbs/lib/evaluation/evaluate.ipynb #f6918f92
+# %% ../../nbs/lib/evaluation/evaluate.ipynb #d17bace5
 import math
 import time
 import warnings
@@ -27,7 +27,7 @@ from .result import Evaluation, worst_case
 from .sanity import RobustnessWarning, compare, probe, warn_of_absent_classes
 from .suite import SLOW, Suite, Target, attack_names, check_attacks
 from ..models.network import buffers_kept, checked_logits, frozen
-from ..runtime.device import pick_device
+from ..runtime.device import naming_the_remedy, pick_device
 from ..runtime.errors import InputError
 from ..runtime.files import fingerprint, read_json, write_json
 from ..runtime.group import ALONE, Group
@@ -131,7 +131,7 @@ def _batch(samples: Samples, rows: slice, plan: AttackSettings) -> Samples:
     images, labels = samples.take(rows).to(pick_device(plan.device))
     return Samples(as_floats(images).float().contiguous().clone(), labels.clone())
 
-# %% ../../nbs/lib/evaluation/evaluate.ipynb #08ccc96c
+# %% ../../nbs/lib/evaluation/evaluate.ipynb #8cdb2718
 def evaluate(
     model: nn.Module,
     images: Any,
@@ -162,6 +162,7 @@ def evaluate(
         check_budget("eps", plan.eps, plan.norm)
 
     with torch.inference_mode(False), torch.enable_grad(), seeded(plan.seed), ExitStack() as stack:
+        stack.enter_context(naming_the_remedy(plan.batch_size))
         samples = _checked(images, labels, bounded)
         check_attacks(names, plan.norm, shape := samples.images.shape[1:], bounded)
         if set(SLOW) & set(names):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['require_store', 'TangentSpaces']
 
-# %% ../../nbs/lib/geometry/tangent.ipynb #8868fb61
+# %% ../../nbs/lib/geometry/tangent.ipynb #a613882a
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -16,7 +16,6 @@ import torch
 from filelock import FileLock
 from torch import Tensor, nn
 
-from ..attacks.pgd import input_gradient
 from ..data.dataset import as_floats
 from .bases import Decoder, jacobian_basis, whitener
 from ..runtime.device import require_memory
@@ -24,7 +23,7 @@ from ..runtime.errors import InputError
 from ..runtime.files import fingerprint, read_json, read_tensors, write_json, write_tensors
 from ..runtime.progress import track
 
-# %% ../../nbs/lib/geometry/tangent.ipynb #342a1534
+# %% ../../nbs/lib/geometry/tangent.ipynb #48ffc416
 _SHARD = 512
 
 
@@ -125,7 +124,7 @@ class TangentSpaces:
         with torch.enable_grad():
             codes = self.codes[rows].requires_grad_()
             alignment = (self.decoder(codes).flatten(1) * perturbations.detach().flatten(1)).sum()
-            pulled = input_gradient(alignment, codes).flatten(1)  # J^T delta
+            pulled = torch.autograd.grad(alignment, codes)[0].flatten(1)  # J^T delta
         above, right = self._upper()
         products = self.triangles[rows] * pulled.index_select(1, right)
         return torch.zeros_like(pulled).index_add_(1, above, products).square().sum(1).sqrt()

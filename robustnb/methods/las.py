@@ -54,7 +54,7 @@ def budget_each(
     attack.step_size, attack.steps = per_sample(step_size, attack.start), most_steps
     attack.watchers.append(lambda done, _: done < steps)
 
-# %% ../../nbs/lib/methods/las.ipynb #ec80f89d
+# %% ../../nbs/lib/methods/las.ipynb #ffd72689
 @dataclass
 class LAS(AddOn):
     """Draw each sample's budget, step size and step count from a learned strategy."""
@@ -91,8 +91,8 @@ class LAS(AddOn):
         menus, values, log_probabilities = self.variant.menus, [], []
         heads = self.strategy(step.clean).logits.split([len(menu) for menu in menus], 1)
         for menu, logits in zip(menus, heads, strict=True):
-            race = torch.empty_like(logits).exponential_(generator=step.generator)
-            drawn = (logits - race.log()).argmax(1)  # the Gumbel trick
+            uniform = torch.empty_like(logits).uniform_(generator=step.generator)
+            drawn = (logits - (-uniform.log()).log()).argmax(1)  # the Gumbel trick
             values.append((menu.start + drawn).to(step.clean.dtype))
             log_probabilities.append(-F.cross_entropy(logits, drawn))
         unit, tenths = float(step.setup.threat.eps) / 8, step.setup.steps

@@ -22,7 +22,7 @@ from ..models.network import Network, frozen
 from ..models.networks import mlp
 from ..runtime.randomness import seeded, stream
 
-# %% ../../nbs/lib/methods/method.ipynb #fbe0d98a
+# %% ../../nbs/lib/methods/method.ipynb #c837cef4
 class Method:
     """A base with its add-ons."""
 
@@ -37,6 +37,7 @@ class Method:
         with frozen(network.model), ExitStack() as stack:
             for addon in self.addons:
                 stack.enter_context(addon.around_attack(step))
+            stack.enter_context(network.folded())
             attack = self.base.attack(step)
             for addon in self.addons:
                 addon.adjust_attack(step, attack)

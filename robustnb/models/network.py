@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['frozen', 'buffers_kept', 'checked_logits', 'find_head', 'Output', 'Network']
 
-# %% ../../nbs/lib/models/network.ipynb #70abb461
+# %% ../../nbs/lib/models/network.ipynb #bb146a26
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .folding import find_folds, folded
 from ..runtime.device import DTYPES
 from ..runtime.errors import InputError, unknown
 from ..runtime.group import ALONE, Group
@@ -87,7 +88,7 @@ def find_head(model: nn.Module, images: Tensor) -> str | None:
     heads = [module for module in as_wide if torch.equal(outputs[module], logits)] or as_wide
     return linear[heads[0]] if len(heads) == 1 else None
 
-# %% ../../nbs/lib/models/network.ipynb #317c8e3f
+# %% ../../nbs/lib/models/network.ipynb #a019d5ad
 class Output(NamedTuple):
     """What a network makes of a batch, one row a sample."""
 
@@ -108,6 +109,7 @@ class Network:
         group: Group = ALONE,
     ) -> None:
         self.model, self.precision, self.group = model, precision, ALONE
+        self._low = None if precision == "fp32" else DTYPES[precision]
         layers = dict(model.named_modules())
         if feature_layer is not None and feature_layer not in layers:
             raise unknown(feature_layer, filter(None, layers), "feature_layer")
@@ -119,6 +121,8 @@ class Network:
         self.layout = torch.contiguous_format
         if example.ndim == 4:
             self._try_channels_last(example)
+        with frozen(model):  # a compiler does its own folding
+            self._folds = {} if compile else find_folds(lambda x: self(x).logits, model, example)
         self.group = group
         if compile:
             model.compile()
@@ -136,6 +140,10 @@ class Network:
                 self(example.clone().requires_grad_()).logits.sum().backward()
                 return
 
+    def folded(self) -> AbstractContextManager[None]:
+        """A block in which the frozen model computes the same with less work."""
+        return folded(self._folds, self._low)
+
     def __call__(self, images: Tensor) -> Output:
         return self.through(self.model, images)
 
@@ -144,8 +152,7 @@ class Network:
         return Output(*self.group.share_out(partial(self._forward, layers), batch))
 
     def _forward(self, layers: nn.Module, batch: Tensor) -> Output:
-        low = self.precision != "fp32"
-        with torch.autocast(batch.device.type, DTYPES[self.precision] if low else None, low):
+        with torch.autocast(batch.device.type, self._low) if self._low else nullcontext():
             logits = layers(
                 batch.contiguous(memory_format=self.layout) if batch.ndim == 4 else batch
             )

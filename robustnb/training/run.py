@@ -26,7 +26,7 @@ from ..runtime.randomness import seeded
 from .folder import read_config
 from .settings import Settings
 
-# %% ../../nbs/lib/training/run.ipynb #2d9a37a0
+# %% ../../nbs/lib/training/run.ipynb #57f910b1
 @dataclass
 class Run:
     """A finished or unfinished run."""
@@ -61,7 +61,7 @@ class Run:
     def history(self) -> pd.DataFrame:
         """history.csv: a row an epoch."""
         with reading(path := self._file("history.csv")):
-            return pd.read_csv(path, float_precision="round_trip")
+            return pd.read_csv(path)
 
     @property
     def results(self) -> dict[str, Any]:

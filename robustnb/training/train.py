@@ -5,17 +5,14 @@
 # %% auto #0
 __all__ = ['carry_out', 'train']
 
-# %% ../../nbs/lib/training/train.ipynb #457afff7
+# %% ../../nbs/lib/training/train.ipynb #de0103fc
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
-
 from ..evaluation.evaluate import evaluate
+from ..runtime.device import naming_the_remedy
 from ..runtime.files import read_json
 from ..runtime.progress import duration, say
 from .folder import FORMAT, RunFolder, read_config
@@ -25,7 +22,7 @@ from .narration import epoch_text, expected_seconds, results_table, settings_tex
 from .plan import Plan, plan
 from .run import Run
 
-# %% ../../nbs/lib/training/train.ipynb #c5473f84
+# %% ../../nbs/lib/training/train.ipynb #7957f74e
 def _fit(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
     settings, state = trainer.settings, folder.resume()
     trainer.prepare()
@@ -101,17 +98,7 @@ def _evaluate(run: Run, folder: RunFolder, state: dict[str, Any]) -> dict[str, A
         ),
     }
 
-
-@contextmanager
-def _naming_the_remedy(batch_size: int) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise MemoryError(
-            f"The device ran out of memory. Lower batch_size from {batch_size}."
-        ) from error
-
-# %% ../../nbs/lib/training/train.ipynb #36a3f714
+# %% ../../nbs/lib/training/train.ipynb #af91c5fc
 def carry_out(planned: Plan) -> Run:
     """Do whatever is left of a planned run."""
     trainer, folder, settings = planned.trainer, planned.folder, planned.trainer.settings
@@ -121,7 +108,7 @@ def carry_out(planned: Plan) -> Run:
     if folder.finished:
         say("This run is already finished.")
     else:
-        with folder.claimed(), _naming_the_remedy(settings.batch_size):
+        with folder.claimed(), naming_the_remedy(settings.batch_size):
             folder.write("results.json", _evaluate(run, folder, _fit(trainer, folder)))
             for spent in folder.path.glob(".evaluated-*.json"):
                 spent.unlink(missing_ok=True)

@@ -1,0 +1,86 @@
+"""The shortcuts must change the cost of an attack, and nothing else."""
+
+from copy import deepcopy
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import tiny
+from torch import nn
+
+from robustnb.__main__ import main
+from robustnb.attacks.standard import pgd_examples
+from robustnb.attacks.threat import Threat
+from robustnb.models.build import build_model
+from robustnb.models.network import Network, frozen
+
+
+def unfoldable():
+    """A convolution that is called twice, one with a hook, and a BatchNorm with no statistics."""
+    twice, hooked = nn.Conv2d(3, 3, 1), nn.Conv2d(3, 3, 1)
+    hooked.register_forward_hook(lambda _, __, output: output + 1)
+    layers = [twice, nn.BatchNorm2d(3), twice, hooked, nn.BatchNorm2d(3), nn.Conv2d(3, 3, 1)]
+    layers += [nn.BatchNorm2d(3, track_running_stats=False), nn.Flatten(), nn.Linear(3072, 10)]
+    return nn.Sequential(*layers)
+
+
+@pytest.mark.parametrize(
+    ("name", "pairs"),
+    [
+        ("small", 4),
+        ("wrn-10-1", 3),
+        ("torchvision.models:resnet18", 20),
+        ("test_speed:unfoldable", 0),
+    ],
+)
+def test_folding_keeps_logits_and_gradients(name, pairs):
+    torch.manual_seed(0)
+    pixels = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8)
+    model, images = build_model(name, pixels, 10).double(), (pixels / 255).double()
+    network = Network(model, images)
+    for norm in (m for m in model.modules() if isinstance(m, nn.BatchNorm2d)):
+        for tensor in norm.state_dict().values():  # as training would, after the folds were found
+            tensor.copy_(0.5 + torch.rand(tensor.shape))
+
+    def answer():
+        logits, features = network(images.requires_grad_())
+        return logits, features, torch.autograd.grad(logits.square().sum(), images)[0]
+
+    with frozen(model):
+        assert sum(map(bool, network._folds.values())) == pairs
+        expected = answer()
+        with network.folded():
+            torch.testing.assert_close(answer(), expected)
+    assert not any("forward" in vars(layer) for layer in model.modules())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_folded_bf16_attack_is_as_strong_as_fp32(device, trained, digits):
+    model = deepcopy(trained.model).to(device).requires_grad_(False)
+    pixels, labels = digits.test.to(device)
+    clean, threat = pixels / 255, Threat(0.1)
+
+    def gain(network):
+        moved = pgd_examples(network, clean, labels, threat, 7, None, stop_early=False)
+        return F.cross_entropy(model(moved), labels) - F.cross_entropy(model(clean), labels)
+
+    quick = Network(deepcopy(model), clean[:2], "bf16")
+    with quick.folded():
+        assert gain(quick) > 0.98 * gain(Network(model, clean[:2])) > 0
+
+
+def test_the_benchmark_command():
+    line = "benchmark --model mlp --methods trades --rounds 3 --round-seconds 0 --data-sizes 100"
+    assert main([*line.split(), "--report-dir", "report"]) == 0
+    rates, page = pd.read_csv("report/rounds.csv"), Path("report/README.md").read_text()
+    assert len(rates) == 3 and {"plain loop", "at", "trades"} <= set(rates)
+    assert f"| trades | {rates.trades.median():,.0f}"[:-2] in page
+    assert not Path("runs").exists()
+
+
+@pytest.mark.gpu
+def test_a_compiled_model_learns():
+    run = tiny(method="at+sd", compile=True, device="cuda", train_size=None)
+    assert run.results["accuracy"]["best"]["clean"] > 0.85
