@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE ?= cuda
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test install export check
+.PHONY: run test install export check gpu-check
 
 run: $(INSTALLED)  ## Train AT + SD on the built-in digits; the plots are in out.ipynb.
 	papermill nbs/10_train_sd.ipynb out.ipynb --no-progress-bar
@@ -25,6 +26,9 @@ export: $(INSTALLED)  ## Format and clean the notebooks, then write robustnb/ fr
 	find robustnb -name '*.py' ! -name __init__.py -delete
 	nbdev_clean
 	nbdev_export
+
+gpu-check: $(INSTALLED)  ## CUDA tests, benchmark and fast preset. DEVICE=cpu only tries the script.
+	python reports/gpu/check.py $(DEVICE)
 
 install: $(INSTALLED)
 

@@ -116,5 +116,6 @@ def test_the_order_of_add_ons_does_not_matter():
 @pytest.mark.gpu
 @every_method
 def test_learns_on_cuda(own):
-    run = rn.train(**own, epochs=4, attacks="pgd10,fast", device="cuda")
+    attacks = "pgd10,fast" if own["method"] == "at" else "pgd10"
+    run = rn.train(**own, epochs=4, attacks=attacks, device="cuda")
     assert run.results["accuracy"]["best"]["clean"] > 0.85

@@ -25,9 +25,10 @@ from ..runtime.files import fingerprint, source_of
 from ..runtime.options import Parameter, comma_list, imported
 from ..runtime.progress import say
 
-# %% ../../nbs/lib/models/build.ipynb #aa631014
+# %% ../../nbs/lib/models/build.ipynb #b940dfbf
 NETWORKS: dict[str, Callable[[Sequence[int], int], nn.Sequential]] = {
     "small": small,
+    "medium": partial(small, base=128),
     "mlp": mlp,
     "preactresnet18": preactresnet18,
     "preactresnet18-tiny": preactresnet18_tiny,

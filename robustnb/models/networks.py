@@ -26,13 +26,13 @@ class Normalise(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return (images - self.mean) / self.std
 
-# %% ../../nbs/lib/models/networks.ipynb #4b00ed7f
-def small(shape: Sequence[int], classes: int) -> nn.Sequential:
+# %% ../../nbs/lib/models/networks.ipynb #d10f716b
+def small(shape: Sequence[int], classes: int, base: int = 64) -> nn.Sequential:
     """Four convolutions and a hidden layer of 256 features, for images of any size."""
     channels, *sides = shape
     stem = (32, 4, 2) if min(sides) >= 24 else (32, 3, 1)
     layers: list[nn.Module] = []
-    for width, kernel, stride in (stem, (64, 3, 2), (64, 3, 1), (128, 3, 2)):
+    for width, kernel, stride in (stem, (base, 3, 2), (base, 3, 1), (2 * base, 3, 2)):
         convolution = nn.Conv2d(channels, width, kernel, stride, padding=1, bias=False)
         layers.append(nn.Sequential(convolution, nn.BatchNorm2d(width), nn.SiLU()))
         channels, sides = width, [(side + 2 - kernel) // stride + 1 for side in sides]

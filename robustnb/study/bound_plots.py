@@ -41,7 +41,7 @@ def plot_summands(bounds: Mapping[str, Bound]) -> Figure:
         axes.legend(loc="upper right", bbox_to_anchor=(1, 0.82))
     return figure
 
-# %% ../../nbs/lib/study/bound_plots.ipynb #8456bbe9
+# %% ../../nbs/lib/study/bound_plots.ipynb #8f4b1951
 _TRACKERS = {
     "train_gram": "Gram difference, training",
     "val_gram_means": "Gram difference, class means",
@@ -83,7 +83,7 @@ def plot_tracking(epochs: pd.DataFrame) -> Figure:
                 x, y = rows[column], rows.excess_loss_gap
                 panel.plot(x, y, **look(label, linewidth=0.6))
                 panel.plot(x.iloc[-1], y.iloc[-1], **look(label, markersize=9, label=None))
-            panel.set(xlabel=name, ylabel="robust loss gap less clean loss gap")
+            panel.set(xlabel=name, ylabel="robust less clean loss gap")
         axes[0].legend()
         figure.suptitle("A point for each epoch; the last is large")
     return figure

@@ -21,7 +21,7 @@ from .style import frame_in_3d, literal, look, nth, over_epochs, panels
 from .subjects import Subject
 from ..training.run import Run
 
-# %% ../../nbs/lib/study/feature_plots.ipynb #9bbea0a0
+# %% ../../nbs/lib/study/feature_plots.ipynb #c2ec321d
 Subjects = Mapping[str, Subject]
 
 
@@ -46,7 +46,8 @@ def geometry_table(subjects: Subjects) -> pd.DataFrame:
             "effective rank, clean": effective_rank(subject.test.clean.features),
             "effective rank, adversarial": test["effective_rank"],
         }
-    return pd.DataFrame(columns).rename_axis(f"best checkpoint, n = {len(subject.test.labels):,}")
+    title = f"{subject.checkpoint} checkpoint, n = {len(subject.test.labels):,}"
+    return pd.DataFrame(columns).rename_axis(title)
 
 
 def _bars(axes: Axes, rows: pd.DataFrame, names: list[str], ylabel: str) -> None:

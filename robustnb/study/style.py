@@ -72,7 +72,7 @@ def literal(text: str) -> str:
     """A user's text as Matplotlib must be given it: no mathematics, and no hidden legend entry."""
     return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
 
-# %% ../../nbs/lib/study/style.ipynb #d0df749d
+# %% ../../nbs/lib/study/style.ipynb #5900aae9
 _STYLE: Any = {
     "figure.dpi": 110,
     "font.size": 9,
@@ -114,6 +114,7 @@ def frame_in_3d(axes: Any, title: str, axis_name: str) -> None:
     for number, axis in enumerate("xyz", 1):
         axes.set(**{f"{axis}lim": (-1, 1), f"{axis}ticks": [-1, 0, 1]})
         getattr(axes, f"set_{axis}label")(f"{axis_name} {number}", labelpad=-6)
+    axes.set_yticks([0, 1])  # its -1 would touch the first axis's 1
     axes.tick_params(pad=-2, labelsize=7)
     axes.set_box_aspect((1, 1, 1), zoom=0.85)
     axes.set_title(title)

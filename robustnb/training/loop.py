@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Trainer']
 
-# %% ../../nbs/lib/training/loop.ipynb #f79d0555
+# %% ../../nbs/lib/training/loop.ipynb #585d85ae
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -26,10 +26,11 @@ from ..runtime.errors import InputError
 from ..runtime.group import join_group
 from ..runtime.progress import track
 from ..runtime.randomness import seeded, stream
+from .optimiser import make_optimiser
 from .schedule import read_schedule
 from .settings import Settings
 
-# %% ../../nbs/lib/training/loop.ipynb #90104cca
+# %% ../../nbs/lib/training/loop.ipynb #9765cfea
 class Trainer:
     """A model, its method and its optimiser. Making one checks that they fit, and is cheap."""
 
@@ -37,10 +38,8 @@ class Trainer:
         self.settings, self.method, self.device = settings, method, torch.device(settings.device)
         parts = split(data, settings.train_size, settings.val_size, settings.split_seed)
         train, self.validation = parts.train.to(self.device), parts.validation.to(self.device)
-        self.group, batch_size = (
-            join_group(self.device),
-            min(settings.batch_size, len(train.labels)),
-        )
+        self.group = join_group(self.device)
+        batch_size = min(settings.batch_size, len(train.labels))
         if batch_size % self.group.size or batch_size < 2 * self.group.size:
             raise InputError(
                 f"batch_size is the global batch, and {batch_size} does not give each of "
@@ -80,19 +79,12 @@ class Trainer:
 
     def prepare(self) -> None:
         """Let the method calibrate or fit, and build the optimiser."""
-        settings, weights = self.settings, list(self.model.parameters())
+        settings, extra = self.settings, []
         for part in self.method.parts:
             with seeded(settings.seed, "prepare", part.name):
                 part.prepare(self.setup)
-            weights += part.parameters()
-        self.optimiser = torch.optim.SGD(
-            [weight for weight in weights if weight.requires_grad],
-            settings.lr,
-            settings.momentum,
-            weight_decay=settings.weight_decay,
-            nesterov=settings.nesterov and settings.momentum > 0,
-            fused=self.device.type == "cuda" and settings.precision != "fp16",  # which skips steps
-        )
+            extra += part.parameters()
+        self.optimiser = make_optimiser(settings, self.setup.network, extra)
         self.scaler = torch.GradScaler(self.device.type, enabled=settings.precision == "fp16")
 
     def train_epoch(self, epoch: int, batches: int | None = None) -> dict[str, float]:
@@ -148,12 +140,13 @@ class Trainer:
         )
 
     def _train_step(self, step: Step) -> None:
+        for group in (groups := self.optimiser.param_groups):
+            group["lr"] = group["share"] * step.lr
+
         def descend(loss: Tensor) -> None:
             self.optimiser.zero_grad()
             self.scaler.scale(loss).backward()
-            gradients = [
-                w.grad for w in self.optimiser.param_groups[0]["params"] if w.grad is not None
-            ]
+            gradients = [w.grad for group in groups for w in group["params"] if w.grad is not None]
             self.group.average(gradients)
             self.scaler.unscale_(self.optimiser)
             norm = torch.nn.utils.get_total_norm(gradients)
@@ -164,7 +157,6 @@ class Trainer:
             self.scaler.step(self.optimiser)
             self.scaler.update()
 
-        self.optimiser.param_groups[0]["lr"] = step.lr
         self.method.train_step(step, descend)
 
     def _require_finite(self, notes: dict[str, list[Tensor]], epoch: int) -> None:
@@ -175,9 +167,8 @@ class Trainer:
             index = int((~finite.all(0)).nonzero()[0])
             raise FloatingPointError(
                 f"The {'gradient' if finite[0, index] else 'loss'} is not finite at step "
-                f"{index + 1} "
-                f"of epoch {epoch + 1}. Earlier epochs' checkpoints are kept. Try a lower lr, or "
-                "fp32."
+                f"{index + 1} of epoch {epoch + 1}. Earlier epochs' checkpoints are kept. "
+                "Try a lower lr, or fp32."
             )
 
     def seconds_per_step(self) -> float:

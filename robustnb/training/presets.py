@@ -20,7 +20,7 @@ from ..runtime.errors import InputError
 from .recipes import Recipe, paper_recipe
 from .settings import Settings
 
-# %% ../../nbs/lib/training/presets.ipynb #64867f68
+# %% ../../nbs/lib/training/presets.ipynb #ebbbd53f
 def _quick(given: Mapping[str, Any], data: Dataset, name: str | None) -> Recipe:
     count = given.get("train_size", len(data.train_labels))
     work = count * max(1, data.train_images[0, 0].numel() / 32**2)
@@ -29,7 +29,7 @@ def _quick(given: Mapping[str, Any], data: Dataset, name: str | None) -> Recipe:
     values["flip"] = name in ("cifar10", "cifar100", "tiny-imagenet")
     if name == "digits":
         values |= {"epochs": 10, "lr": 0.1, "eps": 0.1, "augment": False, "attacks": "pgd20,fast"}
-    if name == "svhn" or given.get("model", "small") != "small":
+    if name == "svhn" or given.get("model", "small") not in ("small", "medium"):
         values["lr"] = 0.05
     if "weights" in given:
         values["lr"] = 0.01

@@ -18,7 +18,7 @@ from ..runtime.errors import InputError
 from ..runtime.options import Parameter, option, parameters_of, read_all
 from .schedule import read_schedule
 
-# %% ../../nbs/lib/training/settings.ipynb #0ec2985d
+# %% ../../nbs/lib/training/settings.ipynb #2e6d6bbd
 @dataclass(frozen=True)
 class Settings:
     """The parameters that every method has."""
@@ -27,10 +27,10 @@ class Settings:
     method: str = option("at", "One base and any add-ons, such as trades+awp+sd.")
     model: str = option(
         "small",
-        "small, mlp, preactresnet18, preactresnet18-tiny, wrn-DEPTH-WIDTH, vgg16, or "
+        "small, medium, mlp, preactresnet18, preactresnet18-tiny, wrn-DEPTH-WIDTH, vgg16, or "
         "package.module:function.",
     )
-    preset: Literal["auto", "quick", "paper"] = option(
+    preset: Literal["auto", "quick", "fast", "paper"] = option(
         "auto",
         "Where other values come from. auto: paper on CUDA if there is a recipe, else quick.",
     )
@@ -70,7 +70,9 @@ class Settings:
     )
     momentum: float = option(0.9, "Momentum of SGD.", ge=0, lt=1)
     nesterov: bool = option(True, "Whether the momentum is Nesterov's.")
-    weight_decay: float = option(5e-4, "Weight decay, on every parameter.", ge=0)
+    weight_decay: float = option(5e-4, "Weight decay, on every parameter that SGD trains.", ge=0)
+    muon_lr: float = option(0.0, "Highest rate of Muon, for the hidden layers. 0: SGD alone.", ge=0)
+    muon_decay: float = option(0.1, "Muon's weight decay, which is decoupled.", ge=0)
 
     eps: float = option(
         8 / 255, "The attacker's budget, on pixels in [0, 1]. Default in l2: 128/255.", gt=0
