@@ -7,9 +7,10 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import tiny
+from helpers import interrupted, same_weights, tiny
 from torch import nn
 
+import robustnb as rn
 from robustnb.__main__ import main
 from robustnb.attacks.standard import pgd_examples
 from robustnb.attacks.threat import Threat
@@ -69,6 +70,22 @@ def test_the_folded_bf16_attack_is_as_strong_as_fp32(device, trained, digits):
     quick = Network(deepcopy(model), clean[:2], "bf16")
     with quick.folded():
         assert gain(quick) > 0.98 * gain(Network(model, clean[:2])) > 0
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_fast_preset_learns(device):
+    run = rn.train(preset="fast", epochs=3, attacks="pgd10", device=device)
+    assert (run.settings.steps, run.settings.step_size) == (1, 0.125) and run.settings.muon_lr
+    assert run.results["accuracy"]["best"]["pgd10"] > 0.7
+
+
+@pytest.mark.parametrize("method", ["lbgat", "gairat+awp+sd"])
+def test_muon_resumes_exactly(method, monkeypatch):
+    given = {"preset": "fast", "method": method, "epochs": 3, "train_size": 64}
+    interrupted(monkeypatch, 1, **given, run_dir="broken")
+    whole, plain = tiny(**given), tiny(**given, muon_lr=0)
+    assert same_weights(whole.path, tiny(**given, run_dir="broken").path)
+    assert not same_weights(whole.path, plain.path)
 
 
 def test_the_benchmark_command():

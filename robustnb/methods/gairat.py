@@ -37,7 +37,7 @@ def gairat_weights(
         log_weights = F.logsigmoid(slope * (lambda_ + 5 * (half - kappa) / half))
     return len(kappa) * log_weights.softmax(0)
 
-# %% ../../nbs/lib/methods/gairat.ipynb #b86a7f9a
+# %% ../../nbs/lib/methods/gairat.ipynb #66d036a6
 @dataclass
 class GAIRAT(Base):
     """Adversarial training, weighted by how few attack steps fool each sample."""
@@ -46,6 +46,10 @@ class GAIRAT(Base):
     lambda_: float = option(-1.0, "Bias of the weights: higher is more even.")
     weighting: Weighting = option("tanh", "The function from step count to weight.")
     warmup: float = option(59 / 120, "Share of the run with equal weights.", ge=0, le=1)
+
+    @classmethod
+    def defaults(cls, names: tuple[str, ...]) -> dict[str, int]:
+        return {"steps": 2}
 
     def check(self, setup: Setup) -> None:
         gairat_weights(torch.zeros(1), setup.steps)

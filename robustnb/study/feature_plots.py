@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Subjects', 'geometry_table', 'plot_geometry', 'plot_gram_maps', 'plot_three_classes', 'plot_gap_by_epoch']
 
-# %% ../../nbs/lib/study/feature_plots.ipynb #92526eb8
+# %% ../../nbs/lib/study/feature_plots.ipynb #582b7fc1
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +14,7 @@ import pandas as pd
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from torch import Tensor
 
 from ..geometry.gram import effective_rank
 from ..geometry.volumes import unit_rows
@@ -21,7 +22,7 @@ from .style import frame_in_3d, literal, look, nth, over_epochs, panels
 from .subjects import Subject
 from ..training.run import Run
 
-# %% ../../nbs/lib/study/feature_plots.ipynb #c2ec321d
+# %% ../../nbs/lib/study/feature_plots.ipynb #15f8f596
 Subjects = Mapping[str, Subject]
 
 
@@ -77,16 +78,22 @@ def plot_geometry(table: pd.DataFrame) -> Figure:
         _bars(
             gram,
             table.iloc[3:7],
-            ["training", "test", "test,\nintra-class", "test,\ninter-class"],
+            ["training", "test", "test,\nintra-\nclass", "test,\ninter-\nclass"],
             "Gram difference / n",
         )
         _bars(rank, table.iloc[8:], ["clean", "adversarial"], "effective rank, test")
         figure.legend(*gap.get_legend_handles_labels(), loc="outside upper center", ncols=6)
     return figure
 
-# %% ../../nbs/lib/study/feature_plots.ipynb #e697bd79
+# %% ../../nbs/lib/study/feature_plots.ipynb #d80cf44b
+def _high_cosine(features: Tensor) -> float:
+    z = unit_rows(features)
+    return max(0.05, float((z @ z.T).quantile(0.98)))
+
+
 def plot_gram_maps(subjects: Subjects) -> Figure:
     """Cosines between up to 1,000 test features, sorted by class (Figure 2)."""
+    top = max(_high_cosine(subject.test.clean.features[:1000]) for subject in subjects.values())
     with panels(2 * len(subjects), len(subjects), (2.9, 2.6)) as (figure, axes):
         for column, (label, subject) in enumerate(subjects.items()):
             order = subject.test.labels[:1000].argsort(stable=True)
@@ -94,13 +101,13 @@ def plot_gram_maps(subjects: Subjects) -> Figure:
                 (("clean", subject.test.clean), ("PGD-20", subject.test.adversarial))
             ):
                 z, panel = unit_rows(output.features[order]), axes[row * len(subjects) + column]
-                image = panel.imshow(z @ z.T, cmap="cividis", vmin=0, vmax=1)
+                image = panel.imshow(z @ z.T, cmap="cividis", vmin=0, vmax=top)
                 panel.set(
                     title=f"{literal(label)}, {name}",
                     xlabel="image, by class",
                     ylabel="image, by class",
                 )
-        figure.colorbar(image, ax=axes, label="cosine", shrink=0.6, extend="min")
+        figure.colorbar(image, ax=axes, label="cosine", shrink=0.6, extend="both")
     return figure
 
 
@@ -110,11 +117,9 @@ def plot_three_classes(subjects: Subjects) -> Figure:
         for column, (label, subject) in enumerate(subjects.items()):
             test, names = subject.test, subject.run.config["data"]["classes"]
             shown = test.labels.unique()[:3]
-            directions = (
-                torch.linalg.svd(unit_rows(test.clean.features[torch.isin(test.labels, shown)]))
-                .Vh[:3]
-                .T
-            )
+            clean = unit_rows(test.clean.features[torch.isin(test.labels, shown)])
+            directions = torch.linalg.svd(clean).Vh[:3].T
+            reach = float((10 * clean @ directions).abs().max().ceil()) / 10
             for row, (name, output) in enumerate(
                 (("clean", test.clean), ("PGD-20", test.adversarial))
             ):
@@ -123,7 +128,7 @@ def plot_three_classes(subjects: Subjects) -> Figure:
                     points = unit_rows(output.features[test.labels == number][:150]) @ directions
                     style = nth(index, linestyle="none", markersize=2.5)
                     panel.plot(*points.T, label=literal(names[number]), **style)
-                frame_in_3d(panel, f"{literal(label)}, {name}", "direction")
+                frame_in_3d(panel, f"{literal(label)}, {name}", "direction", reach)
         figure.legend(
             *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, markerscale=2
         )

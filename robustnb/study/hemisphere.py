@@ -69,7 +69,7 @@ def run_trials(
         rows.append(dict(zip(KEYS, setting, strict=True)) | {"rule": rule, "seed": seed} | score)
     return pd.DataFrame(rows)
 
-# %% ../../nbs/lib/study/hemisphere.ipynb #37aad6c6
+# %% ../../nbs/lib/study/hemisphere.ipynb #ffea2c35
 def beside_paper(trials: pd.DataFrame, measure: str) -> pd.DataFrame:
     """Our `clean` or `robust` accuracy in percent, with deviations, and the paper's means."""
     groups = (100 * trials.set_index([*KEYS, "rule"])[measure]).groupby([*KEYS, "rule"])
@@ -101,7 +101,7 @@ def tally(trials: pd.DataFrame) -> pd.DataFrame:
 def plot_trials(trials: pd.DataFrame) -> Figure:
     """Each setting's mean under `tart`, against its mean under each control."""
     means = 100 * trials.groupby([*KEYS, "rule"])[["clean", "robust"]].mean().unstack()
-    with panels(2, size=(3.6, 3.4)) as (figure, axes):
+    with panels(2, size=(4, 3.4)) as (figure, axes):
         for panel, measure in zip(axes, ("clean", "robust"), strict=True):
             for control, marker, colour in (("reverse", "v", BLACK), ("random", "o", SKY)):
                 panel.plot(
@@ -117,6 +117,7 @@ def plot_trials(trials: pd.DataFrame) -> Figure:
                 xlabel=f"{measure} accuracy of the control (%)",
                 ylabel=f"{measure} accuracy of TART (%)",
             )
-            panel.legend(title="control")
+        handles, _ = axes[0].get_legend_handles_labels()
+        figure.legend(handles=handles, title="control", loc="outside right center")
         figure.suptitle("Above the dotted line, TART is ahead")
     return figure

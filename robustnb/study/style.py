@@ -72,7 +72,7 @@ def literal(text: str) -> str:
     """A user's text as Matplotlib must be given it: no mathematics, and no hidden legend entry."""
     return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
 
-# %% ../../nbs/lib/study/style.ipynb #5900aae9
+# %% ../../nbs/lib/study/style.ipynb #41274220
 _STYLE: Any = {
     "figure.dpi": 110,
     "font.size": 9,
@@ -109,12 +109,12 @@ def over_epochs(axes: Axes, epochs: Any, values: Any, **style: Any) -> None:
     axes.locator_params(axis="x", integer=True)
 
 
-def frame_in_3d(axes: Any, title: str, axis_name: str) -> None:
-    """Label a 3-D panel of vectors that are no longer than one."""
+def frame_in_3d(axes: Any, title: str, axis_name: str, reach: float = 1) -> None:
+    """Label a 3-D panel of vectors whose coordinates are within `reach` of zero."""
     for number, axis in enumerate("xyz", 1):
-        axes.set(**{f"{axis}lim": (-1, 1), f"{axis}ticks": [-1, 0, 1]})
-        getattr(axes, f"set_{axis}label")(f"{axis_name} {number}", labelpad=-6)
-    axes.set_yticks([0, 1])  # its -1 would touch the first axis's 1
+        axes.set(**{f"{axis}lim": (-reach, reach), f"{axis}ticks": [-reach, 0, reach]})
+        getattr(axes, f"set_{axis}label")(f"{axis_name} {number}", labelpad=-4)
+    axes.set_yticks([0, reach])  # its lowest would touch the first axis's highest
     axes.tick_params(pad=-2, labelsize=7)
     axes.set_box_aspect((1, 1, 1), zoom=0.85)
     axes.set_title(title)

@@ -20,11 +20,15 @@ from ..runtime.errors import InputError
 from .recipes import Recipe, paper_recipe
 from .settings import Settings
 
-# %% ../../nbs/lib/training/presets.ipynb #ebbbd53f
+# %% ../../nbs/lib/training/presets.ipynb #3be6ace9
+def _epochs(images_seen: int, count: int, data: Dataset) -> int:
+    work = count * max(1, data.train_images[0, 0].numel() / 32**2)
+    return min(30, max(2, round(images_seen / work)))
+
+
 def _quick(given: Mapping[str, Any], data: Dataset, name: str | None) -> Recipe:
     count = given.get("train_size", len(data.train_labels))
-    work = count * max(1, data.train_images[0, 0].numel() / 32**2)
-    values: Recipe = {"epochs": min(30, max(2, round(350_000 / work))), "autoattack_size": 128}
+    values: Recipe = {"epochs": _epochs(350_000, count, data), "autoattack_size": 128}
     values["batch_size"] = 128 if count >= 5000 else 64 if count >= 500 else 16
     values["flip"] = name in ("cifar10", "cifar100", "tiny-imagenet")
     if name == "digits":
@@ -43,7 +47,18 @@ def _quick(given: Mapping[str, Any], data: Dataset, name: str | None) -> Recipe:
         }
     return values
 
+# %% ../../nbs/lib/training/presets.ipynb #242b6fe3
+def _fast(given: Mapping[str, Any], data: Dataset, name: str | None, cuda: bool) -> Recipe:
+    count, values = given.get("train_size", len(data.train_labels)), _quick(given, data, name)
+    values |= {"steps": 1, "muon_lr": values.get("lr", Settings.lr) / 10}
+    if count >= 5000 and data.bounded:
+        values |= {"epochs": _epochs(1_000_000, count, data), "batch_size": 256, "shift": 2}
+        if cuda:
+            values |= {"model": "preactresnet18", "steps": 2, "batch_size": 512, "shift": 4}
+            values |= {"epochs": _epochs(1_500_000, count, data), "autoattack_size": 500}
+    return values
 
+# %% ../../nbs/lib/training/presets.ipynb #2569d14a
 def _preset(given: Mapping[str, Any], data: Dataset, cuda: bool) -> Recipe:
     name, choice = standard_name(given.get("dataset", "digits")), given.get("preset", "auto")
     book = given.get("recipe", "auto")
@@ -55,22 +70,22 @@ def _preset(given: Mapping[str, Any], data: Dataset, cuda: bool) -> Recipe:
             raise InputError(
                 f"recipe belongs to the paper preset, and this run's preset is {choice}."
             )
-        return _quick(given, data, name) | {"preset": choice}
+        values = _fast(given, data, name, cuda) if choice == "fast" else _quick(given, data, name)
+        return values | {"preset": choice}
     if recipe is None:
         whose = (
             "The papers have no recipe" if book == "auto" else f"The recipe {book!r} has no entry"
         )
         raise InputError(
             f"{whose} for {given['method']} on {data.name}. Use the quick preset and set the "
-            "model, "
-            "epochs and schedule yourself, or try the recipe 'authors'."
+            "model, epochs and schedule yourself, or try the recipe 'authors'."
         )
     for name, tied_to in (("step_size", {"eps", "norm", "steps"}), ("eval_eps", {"eps", "norm"})):
         if given.keys() & tied_to:
             recipe.pop(name, None)
     return recipe | {"preset": choice}
 
-# %% ../../nbs/lib/training/presets.ipynb #0dad536d
+
 def resolve(given: Mapping[str, Any], data: Dataset) -> tuple[Settings, dict[str, Any]]:
     """The general settings and the method's options, from the output of `read_parameters`."""
     if not len(data.train_labels):
@@ -92,7 +107,8 @@ def resolve(given: Mapping[str, Any], data: Dataset) -> tuple[Settings, dict[str
     }
 
     chosen = Settings(**{key: values[key] for key in asdict(Settings()) if key in values})
-    stride = 1 if chosen.steps == 1 else max(0.25, 1.5 / chosen.steps)
+    single = 1.25 if chosen.preset == "fast" else 1
+    stride = single if chosen.steps == 1 else max(0.25, 1.5 / chosen.steps)
     settings = replace(
         chosen,
         step_size=chosen.step_size or stride * chosen.eps,

@@ -18,7 +18,7 @@ from ..runtime.errors import InputError
 from ..runtime.options import Parameter, option, parameters_of, read_all
 from .schedule import read_schedule
 
-# %% ../../nbs/lib/training/settings.ipynb #2e6d6bbd
+# %% ../../nbs/lib/training/settings.ipynb #d005b462
 @dataclass(frozen=True)
 class Settings:
     """The parameters that every method has."""
@@ -81,7 +81,7 @@ class Settings:
     steps: int = option(2, "Steps of the training attack.", ge=1)
     step_size: float | None = option(
         None,
-        "Their size. Unset: eps for one step, else the larger of eps/4 and 1.5 eps/steps.",
+        "Their size. Unset: eps for one step (fast: 1.25 eps), else max(1/4, 1.5/steps) eps.",
         gt=0,
     )
 
