@@ -13,6 +13,7 @@ from robustnb.attacks.threat import budget_text
 from robustnb.methods import catalogue
 from robustnb.runtime.options import parameters_of
 from robustnb.study.audit import AuditSettings
+from robustnb.study.benchmark import BenchmarkSettings
 from robustnb.study.pages import fill_in, markdown_table
 from robustnb.training.settings import Settings
 
@@ -58,6 +59,7 @@ def test_the_parameter_tables_are_current():
         "train": parameters_of(Settings).values(),
         "methods": options,
         "evaluate": parameters_of(AuditSettings).values(),
+        "benchmark": parameters_of(BenchmarkSettings).values(),
     }
     fill_in(page, {name: table_of(parameters) for name, parameters in tables.items()})
     assert page.read_text() == before, "docs/parameters.md was out of date, and has been rewritten"
