@@ -1,10 +1,12 @@
 """The run notebooks under papermill, in a real kernel."""
 
+import ast
 import json
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, python
+from papermill import inspect_notebook
 
 import robustnb as rn
 
@@ -21,7 +23,9 @@ def papermill(name, **parameters):
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_papermill_can_find_the_parameters(path):
     notebook = json.loads(path.read_bytes())
-    assert sum("parameters" in cell["metadata"].get("tags", []) for cell in notebook["cells"]) == 1
+    (cell,) = [c for c in notebook["cells"] if "parameters" in c["metadata"].get("tags", [])]
+    names = [line.targets[0].id for line in ast.parse("".join(cell["source"])).body]
+    assert list(inspect_notebook(str(path))) == names  # an = in a comment hides its line
     assert notebook["metadata"]["kernelspec"]["name"] == "python3"
 
 

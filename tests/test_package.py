@@ -6,18 +6,17 @@ from pathlib import Path
 
 from helpers import ROOT, TINY, flags, python
 
-FLOORS = {"runtime": 0, "data": 1, "models": 1, "attacks": 2, "geometry": 2}
-FLOORS |= {"methods": 3, "evaluation": 3, "analysis": 3, "training": 4, "study": 5}
+FLOORS = {"runtime": 0, "data": 1, "models": 2, "attacks": 3, "geometry": 3}
+FLOORS |= {"methods": 4, "evaluation": 4, "analysis": 4, "training": 5, "study": 6}
 
 
 def test_packages_import_only_from_lower_floors():
     for path in ROOT.glob("robustnb/*/*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and node.level == 2 and node.module:
-                assert FLOORS[node.module.split(".")[0]] < FLOORS[path.parent.name], (
-                    path,
-                    node.module,
-                )
+            if isinstance(node, ast.ImportFrom) and node.level != 1 and node.module:
+                used = node.module.removeprefix("robustnb.").split(".")[0]
+                if used in FLOORS and used != path.parent.name:
+                    assert FLOORS[used] < FLOORS[path.parent.name], (path, node.module)
 
 
 def test_the_installed_package_trains_without_the_notebook_tools():

@@ -21,7 +21,7 @@ METHODS += [
 COMMON = {
     "dataset": rn.load_dataset("cifar10"),
     "preset": "quick",
-    "train_size": 1280,
+    "train_size": 640,
     "batch_size": 64,
     "epochs": 4,
     "lr": 0.05,
