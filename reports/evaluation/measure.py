@@ -37,7 +37,7 @@ fill_in(
 )
 
 rows = {}
-for name, model in (models | {"small, at+sd": {"run_dir": sys.argv[2]}}).items():
+for name, model in (models | {"small, fast preset": {"run_dir": sys.argv[2]}}).items():
     count = 500 if name in PUBLISHED else 250
     result = audit(**model, attacks="fast,autoattack", eval_size=count).result
     rows[name] = {"images": str(count)} | {
