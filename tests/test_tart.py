@@ -95,6 +95,14 @@ def test_deciding_early_halves_the_later_attack_passes():
     assert sizes == [16, 8, 8, 8]
 
 
+def test_deciding_early_is_not_swayed_by_the_random_start():
+    step = example_step(Method(AT(), [tart := TART(decide_after=1)]))
+    noise, way = torch.randn(2, *step.clean.shape, generator=step.generator)
+    tart.adjust_attack(step, attack := rn.Attack(step.setup.threat, step.clean + noise, [], 4, 0.1))
+    chosen = attack.narrow(1, attack.start + 0.1 * way)
+    assert torch.equal(chosen, tart.spaces.component(step.indices, way).topk(8).indices)
+
+
 def test_deciding_after_the_last_step_is_the_exact_rule():
     assert same_weights(
         tiny(method="at+tart").path, tiny(method="at+tart", tart_decide_after=2).path

@@ -27,7 +27,7 @@ models = {
 
 rows = {}
 for name, (clean, robust) in PUBLISHED.items():
-    accuracy = audit(**models[name], attacks="pgd20,cw,fast").result.accuracy
+    accuracy = audit(**models[name], attacks="pgd20,cw").result.accuracy
     rows[name] = {key: 100 * value for key, value in accuracy.items()} | {
         "published clean": clean,
         "published PGD": robust,
@@ -38,10 +38,7 @@ fill_in(
 
 rows = {}
 for name, model in (models | {"small, fast preset": {"run_dir": sys.argv[2]}}).items():
-    count = 500 if name in PUBLISHED else 250
-    result = audit(**model, attacks="fast,autoattack", eval_size=count).result
-    rows[name] = {"images": str(count)} | {
-        f"{a} (%)": 100 * result.accuracy[a] for a in ("fast", "autoattack")
-    }
+    result = audit(**model, attacks="fast,autoattack", eval_size=200).result
+    rows[name] = {f"{a} (%)": 100 * result.accuracy[a] for a in ("fast", "autoattack")}
     rows[name] |= {f"{a} (s)": result.seconds[a] for a in ("fast", "autoattack")}
 fill_in(PAGE, {"fast": markdown_table(pd.DataFrame(rows).T.rename_axis("model"), ".1f")})

@@ -16,12 +16,13 @@ from robustnb.attacks.objectives import cross_entropy
 from robustnb.attacks.pgd import Attack, pgd
 from robustnb.data.batches import Moves
 from robustnb.data.dataset import split
-from robustnb.geometry.bases import principal_basis
+from robustnb.geometry.bases import Bases, jacobian_basis, principal_basis
 from robustnb.geometry.estimators import cached_autoencoder
 from robustnb.methods.tart import upper_half
 from robustnb.models.network import Network
 from robustnb.runtime.randomness import stream
-from robustnb.study.pages import fill_in, markdown_table
+from robustnb.study.pages import fill_in, markdown_table, write_figures
+from robustnb.study.tangent_plots import plot_tangents
 
 torch.manual_seed(0)
 run = rn.load_run(sys.argv[1])
@@ -33,47 +34,37 @@ network = Network(run.model.requires_grad_(False), train.images[:2] / 255)
 pca, agreement = principal_basis(train.images, 128), defaultdict(list)
 
 
-def perturbation(clean: Tensor, labels: Tensor, steps: int = 7, seed: int = 0) -> Tensor:
+def attack(clean: Tensor, labels: Tensor, steps: int = 7, seed: int = 0) -> tuple[Tensor, Tensor]:
+    """The perturbation, and the way travelled from the random start."""
     start = threat.clip(clean + threat.noise(clean, stream(seed)))
-    return (
-        pgd(network, clean, Attack(threat, start, [cross_entropy(labels)], steps, threat.eps / 4))
-        - clean
-    )
+    end = pgd(network, clean, Attack(threat, start, [cross_entropy(labels)], steps, threat.eps / 4))
+    return end - clean, end - start
 
 
 def record(name: str, components: Tensor, exact: Tensor) -> None:
     agreement[name].append((upper_half(components) == upper_half(exact)).float().mean().item())
 
 
-for number, rows in enumerate(torch.randperm(len(train.labels)).split(128)[:8]):
+for number, rows in enumerate(torch.randperm(len(train.labels)).split(128)[:4]):
     clean, labels = train.images[rows] / 255, train.labels[rows]
-    spaces = rn.TangentSpaces.fit(autoencoder.encoder, autoencoder.decoder, clean)
-    exact = spaces.component(every, delta := perturbation(clean, labels))
-    record(
-        "the exact rule, from another random start",
-        spaces.component(every, perturbation(clean, labels, seed=1)),
-        exact,
-    )
+    jacobians = jacobian_basis(autoencoder.decoder, autoencoder.encoder(clean))
+    spaces, (delta, _) = Bases.spanning(jacobians), attack(clean, labels)
+    exact, (again, _) = spaces.component(every, delta), attack(clean, labels, seed=1)
+    record("the exact rule, from another random start", spaces.component(every, again), exact)
     record("global PCA", pca.component(every, delta), exact)
     for steps in (1, 2, 3):
-        record(
-            f"decided after {steps} of 7 steps",
-            spaces.component(every, perturbation(clean, labels, steps)),
-            exact,
-        )
+        _, way = attack(clean, labels, steps)
+        record(f"decided after {steps} of 7 steps", spaces.component(every, way), exact)
     for name, reach in (("flips", 0), ("flips and 4-pixel crops", 4)):
         moves = Moves.draw(128, reach, True, stream(number))
-        delta = perturbation(moved := moves.apply(clean), labels)
-        refitted = rn.TangentSpaces.fit(autoencoder.encoder, autoencoder.decoder, moved).component(
-            every, delta
-        )
-        record(f"{name}, undone", spaces.component(every, moves.undo(delta)), refitted)
-        record(f"{name}, not undone", spaces.component(every, delta), refitted)
+        delta, _ = attack(moves.apply(clean), labels)
+        directions = moves.apply(jacobians.mT.reshape(128, -1, 32, 32)).reshape(128, 128, -1)
+        moved = Bases.spanning(directions.mT).component(every, delta)
+        record(f"{name}, undone", undone := spaces.component(every, moves.undo(delta)), moved)
+        record(f"{name}, not undone", spaces.component(every, delta), moved)
+        record(f"{name}, undone, against no augmentation", undone, exact)
 
-table = (
-    (100 * pd.DataFrame(agreement))
-    .agg(["mean", "min", "max"])
-    .T.rename_axis("same half (%), by batch")
-)
-fill_in(Path(__file__).with_name("tangent-spaces.md"), {"agreement": markdown_table(table, ".1f")})
-print(table)
+table = (100 * pd.DataFrame(agreement)).agg(["mean", "min", "max"]).T
+text = markdown_table(table.rename_axis("same half (%), by batch"), ".0f")
+fill_in(Path(__file__).with_name("tangent-spaces.md"), {"agreement": text})
+write_figures(Path(__file__).parent, {"autoencoder": plot_tangents(run)})

@@ -27,7 +27,7 @@ def upper_half(components: Tensor) -> Tensor:
     rows = components.topk(math.ceil(len(components) / 2)).indices
     return torch.zeros_like(components, dtype=torch.bool).index_fill_(0, rows, True)
 
-# %% ../../nbs/lib/methods/tart.ipynb #2806d4a3
+# %% ../../nbs/lib/methods/tart.ipynb #69686866
 @dataclass
 class TART(AddOn):
     """Keep the adversarial examples with the largest tangential components."""
@@ -73,11 +73,11 @@ class TART(AddOn):
         elif setup.tangents is not None:
             self.spaces = Bases(setup.tangents)
 
-    def _rank(self, step: Step, images: Tensor) -> Tensor:
+    def _rank(self, step: Step, change: Tensor) -> Tensor:
         """The batch's rows, from the first to be attacked to the last."""
         if self.spaces is None:
-            return torch.randperm(len(images), generator=step.generator, device=images.device)
-        components = self.spaces.component(step.indices, step.moves.undo(images - step.clean))
+            return torch.randperm(len(change), generator=step.generator, device=change.device)
+        components = self.spaces.component(step.indices, step.moves.undo(change))
         step.notes["tart_component"] = components.mean()
         return components.argsort(descending=self.rule == "tart", stable=True)
 
@@ -85,14 +85,14 @@ class TART(AddOn):
         def narrow(done: int, images: Tensor) -> Tensor | None:
             if done != self.decide_after:
                 return None
-            order = step.marks["tart_order"] = self._rank(step, images)
+            order = step.marks["tart_order"] = self._rank(step, images - attack.start)
             return order[: math.ceil(self.share * len(order))]
 
         attack.narrow = narrow
 
     def select(self, step: Step) -> None:
         order = step.marks.pop("tart_order", None)
-        order = self._rank(step, step.adversarial) if order is None else order
+        order = self._rank(step, step.adversarial - step.clean) if order is None else order
         count = math.ceil(self.share * len(order))
         attacked = per_sample(order.argsort() < count, step.clean)
         step.adversarial = step.adversarial.where(attacked, step.clean)
