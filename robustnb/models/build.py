@@ -25,9 +25,10 @@ from ..runtime.files import fingerprint, source_of
 from ..runtime.options import Parameter, comma_list, imported
 from ..runtime.progress import say
 
-# %% ../../nbs/lib/models/build.ipynb #b940dfbf
+# %% ../../nbs/lib/models/build.ipynb #e865cad7
 NETWORKS: dict[str, Callable[[Sequence[int], int], nn.Sequential]] = {
     "small": small,
+    "narrow": partial(small, base=32),
     "medium": partial(small, base=128),
     "mlp": mlp,
     "preactresnet18": preactresnet18,

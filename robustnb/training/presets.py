@@ -20,7 +20,7 @@ from ..runtime.errors import InputError
 from .recipes import Recipe, paper_recipe
 from .settings import Settings
 
-# %% ../../nbs/lib/training/presets.ipynb #2f43f518
+# %% ../../nbs/lib/training/presets.ipynb #0d338b31
 def _epochs(images_seen: int, count: int, data: Dataset) -> int:
     work = count * max(1, data.train_images[0, 0].numel() / 32**2)
     return min(30, max(2, round(images_seen / work)))
@@ -33,7 +33,7 @@ def _quick(given: Mapping[str, Any], data: Dataset, name: str | None) -> Recipe:
     values["flip"] = name in ("cifar10", "cifar100", "tiny-imagenet")
     if name == "digits":
         values |= {"epochs": 10, "lr": 0.1, "eps": 0.1, "augment": False, "attacks": "pgd20,fast"}
-    if name == "svhn" or given.get("model", "small") not in ("small", "medium"):
+    if name == "svhn" or given.get("model", "small") not in ("small", "narrow", "medium"):
         # Under 32 images a batch, torchvision's ResNet-18 diverges at 0.05.
         values["lr"] = 0.05 if given.get("batch_size", values["batch_size"]) >= 32 else 0.01
     if "weights" in given:

@@ -18,7 +18,7 @@ from ..runtime.errors import InputError
 from ..runtime.options import Parameter, option, parameters_of, read_all
 from .schedule import read_schedule
 
-# %% ../../nbs/lib/training/settings.ipynb #d005b462
+# %% ../../nbs/lib/training/settings.ipynb #3942d99f
 @dataclass(frozen=True)
 class Settings:
     """The parameters that every method has."""
@@ -27,8 +27,8 @@ class Settings:
     method: str = option("at", "One base and any add-ons, such as trades+awp+sd.")
     model: str = option(
         "small",
-        "small, medium, mlp, preactresnet18, preactresnet18-tiny, wrn-DEPTH-WIDTH, vgg16, or "
-        "package.module:function.",
+        "small, narrow, medium, mlp, preactresnet18, preactresnet18-tiny, wrn-DEPTH-WIDTH, vgg16, "
+        "or package.module:function.",
     )
     preset: Literal["auto", "quick", "fast", "paper"] = option(
         "auto",
