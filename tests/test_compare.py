@@ -61,6 +61,23 @@ def test_a_killed_study_goes_on_and_a_failure_is_reported(monkeypatch):
     assert contents(first) == before
 
 
+def test_text_around_the_report_outlives_a_rerun():
+    rn.compare("at", "0", study_dir="study", **SMALL)
+    page = Path("study/README.md")
+    page.write_text(f"Before.\n\n{page.read_text()}\nAfter.\n", newline="\r\n")
+    rn.compare("at,at+sd", "0", study_dir="study", **SMALL)
+    text = page.read_text()
+    assert text.startswith("Before.") and text.endswith("After.\n")
+    assert text.count("Test accuracy in percent") == 1 and "| at+sd |" in text
+
+
+def test_a_sweep_is_shown_on_validation_images():
+    rn.compare("at", "0", "lr=0.05,0.1", "study", **SMALL)
+    last = rn.train(**SMALL, lr=0.1).history.iloc[-1]
+    row = f"| at, lr=0.1 | {100 * last.val_clean:.1f} | {100 * last.val_robust:.1f} |"
+    assert row in Path("study/README.md").read_text().partition("## On validation")[2]
+
+
 def test_a_run_that_another_worker_holds_is_passed_over():
     with plan(**SMALL, seed=1).folder.claimed():
         assert rn.compare("at", "0,1", **SMALL).missing == {("at", 1): "not finished"}

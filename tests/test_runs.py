@@ -153,6 +153,22 @@ def test_a_collapse_is_reported():
     assert "collapsed" in run.results["warnings"][0]
 
 
+def test_a_collapse_that_training_recovers_from_is_not_among_the_results(monkeypatch):
+    from robustnb.training import train
+
+    epochs = iter([(0.3, 0.5), (0.1, 1.0), (0.6, 0.2)])
+
+    def measure(_):
+        accuracy, top_share = next(epochs)
+        row = dict.fromkeys(("val_clean", "val_fgsm", "val_robust"), accuracy)
+        return row | {"val_top_share": top_share}
+
+    monkeypatch.setattr(train, "measure", measure)
+    with pytest.warns(RuntimeWarning, match="collapsed"):
+        run = tiny(model="mlp", epochs=3, attacks="none")
+    assert run.results["warnings"] == []
+
+
 def test_catastrophic_overfitting_is_reported(monkeypatch):
     """Stand in for it with a validation attack whose ten steps break what one step does not."""
     from robustnb.training import monitor

@@ -1,4 +1,4 @@
-"""Every run of the study in plan.md. Start it once for each core or GPU; the workers share the runs.
+"""Every run of the study in plan.md. Several workers can share them; verdicts.py goes on from here.
 
 Usage: python reports/cifar10/run.py [paper]
 """

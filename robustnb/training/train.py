@@ -22,7 +22,7 @@ from .narration import epoch_text, expected_seconds, results_table, settings_tex
 from .plan import Plan, plan
 from .run import Run
 
-# %% ../../nbs/lib/training/train.ipynb #7957f74e
+# %% ../../nbs/lib/training/train.ipynb #0df4d9db
 def _fit(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
     settings, state = trainer.settings, folder.resume()
     trainer.prepare()
@@ -39,10 +39,8 @@ def _fit(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
         each, attacks = expected_seconds(
             settings, folder.config["data"], trainer.seconds_per_step()
         )
-        say(
-            f"Expected time: {duration(left * each)} of training, then roughly {duration(attacks)} "
-            "to evaluate each checkpoint."
-        )
+        then = f", then roughly {duration(attacks)} to evaluate each checkpoint" if attacks else ""
+        say(f"Expected time: {duration(left * each)} of training{then}.")
     began, first = time.perf_counter(), len(history)
     for epoch in range(first, settings.epochs):
         history.append(
@@ -64,7 +62,9 @@ def _fit(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
     return state
 
 
-def _evaluate(run: Run, folder: RunFolder, state: dict[str, Any]) -> dict[str, Any]:
+def _evaluate(
+    run: Run, folder: RunFolder, state: dict[str, Any], adversarial: bool
+) -> dict[str, Any]:
     settings, test = run.settings, run.data().test.take(slice(run.settings.eval_size))
     epochs, found = {"best": state["best_epoch"], "last": settings.epochs}, {}
     for which, epoch in epochs.items():
@@ -87,18 +87,19 @@ def _evaluate(run: Run, folder: RunFolder, state: dict[str, Any]) -> dict[str, A
             )
             folder.write(file.name, evaluation.summary())
         found[which] = folder.group.once(partial(read_json, file))
+    kept = (state["history"][epoch - 1] for epoch in epochs.values())
+    warned = [warning for row in kept for warning in ailments(row, settings.epochs, adversarial)]
+    warned += [warning for summary in found.values() for warning in summary["warnings"]]
     return {
         "format": FORMAT,
         "accuracy": {which: summary["accuracy"] for which, summary in found.items()},
         "epoch": epochs,
         "evaluation": found,
         "train_seconds": sum(row["train_seconds"] for row in state["history"]),
-        "warnings": list(
-            dict.fromkeys(state["warnings"] + [w for s in found.values() for w in s["warnings"]])
-        ),
+        "warnings": list(dict.fromkeys(warned)),
     }
 
-# %% ../../nbs/lib/training/train.ipynb #af91c5fc
+# %% ../../nbs/lib/training/train.ipynb #24d1d3eb
 def carry_out(planned: Plan) -> Run:
     """Do whatever is left of a planned run."""
     trainer, folder, settings = planned.trainer, planned.folder, planned.trainer.settings
@@ -109,7 +110,8 @@ def carry_out(planned: Plan) -> Run:
         say("This run is already finished.")
     else:
         with folder.claimed(), naming_the_remedy(settings.batch_size):
-            folder.write("results.json", _evaluate(run, folder, _fit(trainer, folder)))
+            state, adversarial = _fit(trainer, folder), trainer.method.base.adversarial
+            folder.write("results.json", _evaluate(run, folder, state, adversarial))
             for spent in folder.path.glob(".evaluated-*.json"):
                 spent.unlink(missing_ok=True)
         say(f"Finished in {duration(time.perf_counter() - began)}.")
