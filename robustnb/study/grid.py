@@ -112,4 +112,8 @@ def base_of(configuration: Configuration, others: Sequence[Configuration]) -> Co
 
     smaller = [o for o in others if set(o.parts) < set(configuration.parts)]
     matching = [o for o in smaller if shared(o, o.parts) == shared(configuration, o.parts)]
-    return max(matching, key=lambda other: len(other.parts), default=None)
+    return max(
+        matching,
+        key=lambda o: (len(o.parts), [part in o.parts for part in configuration.parts]),
+        default=None,
+    )
