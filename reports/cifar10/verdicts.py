@@ -93,7 +93,8 @@ def write_page(main: Study, measures: pd.DataFrame) -> None:
         heights = [pairs.index(pair) for pair in zip(rows.index, rows.base, strict=True)]
         panel.plot(rows.paper, heights, "x", color=RED, label="the paper's, at its own scale")
     figure.legends.clear()
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
+    entries = figure.axes[0].get_legend_handles_labels()
+    figure.legend(*entries, loc="outside upper right", ncols=2, frameon=False, fontsize=8)
 
     shown = table.drop(columns="seeds").assign(paper=table.paper.map("{:+.1f}".format, "ignore"))
     means = groups[["clean", "robust", "train_robust", "gap"]].agg(spread)
