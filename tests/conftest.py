@@ -1,11 +1,13 @@
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from helpers import TINY
 
 import robustnb as rn
+from robustnb.methods.catalogue import PARTS
 
 os.environ["ROBUSTNB_OFFLINE"] = "1"
 torch.set_num_threads(1)
@@ -23,6 +25,13 @@ def pytest_runtest_setup(item):
 def _own_folder(tmp_path, monkeypatch):
     """Each test works in an empty folder, so runs/ never lands in the checkout."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _own_parts():
+    """A part that one test registers is unknown to the next."""
+    with mock.patch.dict(PARTS):
+        yield
 
 
 @pytest.fixture(scope="session")
