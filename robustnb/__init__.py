@@ -1,11 +1,12 @@
 """Adversarial training with Subspace Diverging, TART and their baselines.
 
 The names in `__all__` are the supported interface. This is the one file of the package that is
-written by hand; the rest is exported from nbs/lib.
+written by hand; the rest is exported from nbs/.
 """
 
 __version__ = "0.1.0"
 
+from . import released  # noqa: F401  (keeps earlier import paths working)
 from .attacks.pgd import Attack
 from .data.dataset import Dataset
 from .data.load import load_dataset
@@ -18,9 +19,10 @@ from .methods.interface import AddOn, Base, Setup, Step
 from .methods.sd import sd_loss
 from .runtime.errors import InputError
 from .runtime.options import option
-from .study.compare import compare
-from .training.run import Run, load_run
-from .training.train import train
+from .studies.compare import compare
+from .runs.run import Run, load_run
+from .runs.train import train
+from .training.trainer import Trainer
 
 __all__ = [
     "AddOn",
@@ -33,6 +35,7 @@ __all__ = [
     "Setup",
     "Step",
     "TangentSpaces",
+    "Trainer",
     "compare",
     "effective_rank",
     "evaluate",

@@ -13,18 +13,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import __version__
+from .experiments.timing import BenchmarkSettings
 from .methods.catalogue import parse_method
+from .runs.checkpoints import EvaluationSettings, evaluate_checkpoint
+from .runs.run import load_run
+from .runs.settings import all_parameters
+from .runs.train import train
 from .runtime.device import pick_device
 from .runtime.errors import InputError, unknown
 from .runtime.group import join_group
 from .runtime.options import Parameter, option, parameters_of
 from .runtime.progress import say
-from .study.audit import AuditSettings, audit
-from .study.benchmark import BenchmarkSettings, benchmark
-from .study.compare import StudySettings, compare
-from .training.run import load_run
-from .training.settings import all_parameters
-from .training.train import train
+from .studies.compare import StudySettings, compare
 
 # %% ../nbs/lib/main.ipynb #05f75686
 @dataclass(frozen=True)
@@ -36,20 +36,20 @@ class ExportSettings:
 
 
 def _evaluate(**parameters: Any) -> None:
-    found = audit(**parameters)
+    found = evaluate_checkpoint(**parameters)
     if len(found.curve):
         say(found.curve.to_string())
     if folder := found.settings.report_dir:
-        from robustnb.study.audit_report import write_audit  # loads Matplotlib
+        from robustnb.plots.evaluations import write_evaluation  # loads Matplotlib
 
         group = join_group(pick_device(found.settings.device))
-        say(f"Wrote {group.once(lambda: write_audit(found, folder))}")
+        say(f"Wrote {group.once(lambda: write_evaluation(found, folder))}")
 
 
 def _benchmark(**parameters: Any) -> None:
-    if folder := (found := benchmark(**parameters)).settings.report_dir:
-        from robustnb.study.benchmark_report import write_benchmark  # loads Matplotlib
+    from robustnb.experiments.benchmark import benchmark, write_benchmark  # loads Matplotlib
 
+    if folder := (found := benchmark(**parameters)).settings.report_dir:
         say(f"Wrote {write_benchmark(found, folder)}")
 
 
@@ -68,7 +68,11 @@ def _commands() -> dict[str, tuple[Callable[..., object], Mapping[str, Parameter
     shared = {k: v for k, v in all_parameters().items() if k not in ("method", "seed", "run_dir")}
     return {
         "train": (train, all_parameters(), "Train a model and evaluate it, or resume that run."),
-        "evaluate": (_evaluate, parameters_of(AuditSettings), "Attack a run, or anyone's weights."),
+        "evaluate": (
+            _evaluate,
+            parameters_of(EvaluationSettings),
+            "Attack a run, or anyone's weights.",
+        ),
         "compare": (
             _compare,
             parameters_of(StudySettings) | shared,

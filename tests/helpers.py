@@ -1,12 +1,15 @@
 """What the test files share."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
+from torch import nn
 
 import robustnb as rn
 
@@ -57,21 +60,41 @@ class Killed(BaseException):
     """Stands for the end of the process."""
 
 
-def interrupted(monkeypatch, after, **parameters):
+def interrupted(after, **parameters):
     """Start a tiny run, and stop it once it has saved `after` epochs."""
-    from robustnb.training.folder import RunFolder
 
-    save = RunFolder.save
-
-    def save_and_stop(folder, state):
-        save(folder, state)
-        if len(state["history"]) == after:
+    def stop(row, _):
+        if row["epoch"] == after:
             raise Killed
 
-    with monkeypatch.context() as patch:
-        patch.setattr(RunFolder, "save", save_and_stop)
-        try:
-            tiny(**parameters)
-        except Killed:
-            return
-    raise AssertionError("The run was not interrupted.")
+    with pytest.raises(Killed):
+        tiny(**parameters, callbacks=[stop])
+
+
+def in_a_process(function, *arguments):
+    """The exit code of a process that calls `function`. Forking it saves the imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["robustnb", "torch._dynamo", "sklearn.datasets"])
+    process = context.Process(target=_call, args=(function, arguments))
+    process.start()
+    process.join(300)
+    return process.exitcode
+
+
+def _call(function, arguments):
+    torch.set_num_threads(1)
+    function(*arguments)
+
+
+def convolutional(num_classes=10, norm=nn.Identity):
+    """A network that trains on the digits in a second."""
+    layers = [nn.Conv2d(1, 8, 3, 2, 1), norm(8), nn.SiLU(), nn.Flatten()]
+    return nn.Sequential(*layers, nn.Linear(128, 32), nn.SiLU(), nn.Linear(32, num_classes))
+
+
+def with_batchnorm(num_classes=10):
+    return convolutional(num_classes, nn.BatchNorm2d)
+
+
+def with_dropout(num_classes=10):
+    return with_batchnorm(num_classes).insert(4, nn.Dropout(0.2))

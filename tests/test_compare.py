@@ -9,8 +9,8 @@ from scipy import stats
 
 import robustnb as rn
 from robustnb.__main__ import main
-from robustnb.training.loop import Trainer
-from robustnb.training.plan import plan
+from robustnb.runs.loop import Loop
+from robustnb.runs.plan import plan
 
 SMALL = TINY | {"model": "mlp", "epochs": 1, "attacks": "fgsm", "eval_size": 200}
 
@@ -41,17 +41,17 @@ def test_the_report_agrees_with_its_runs_and_with_scipy():
 
 
 def test_a_killed_study_goes_on_and_a_failure_is_reported(monkeypatch):
-    epoch = Trainer.train_epoch
+    epoch = Loop.train_epoch
 
-    def dies_in_sd(trainer, number, batches=None):
-        if trainer.settings.method == "at+sd" and batches is None:
+    def dies_in_sd(loop, *arguments):
+        if loop.settings.method == "at+sd":
             raise Killed
-        return epoch(trainer, number, batches)
+        return epoch(loop, *arguments)
 
     arguments = ["compare", "--methods=at,wild=at[lr=1e30],at+sd", "--seeds=0", "--study-dir=study"]
     arguments += [f"--{name}={value}" for name, value in SMALL.items()]
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Trainer, "train_epoch", dies_in_sd)
+        patch.setattr(Loop, "train_epoch", dies_in_sd)
         main(arguments)
     before = contents(first := plan(**SMALL).folder.path)
     with pytest.raises(SystemExit, match="1"):
@@ -59,6 +59,17 @@ def test_a_killed_study_goes_on_and_a_failure_is_reported(monkeypatch):
     page = Path("study/README.md").read_text()
     assert "wild, seed 0: failed with FloatingPointError" in page and "one seed: no test" in page
     assert contents(first) == before
+
+
+def test_one_more_attack_on_a_finished_study_trains_nothing(monkeypatch):
+    given = SMALL | {"methods": "at,at+sd", "seeds": "0,1,2", "eval_size": 10}
+    first = rn.compare(**given)
+    before = first.runs
+    monkeypatch.setattr(rn.Trainer, "prepare", None)
+    second = rn.compare(**given | {"attacks": "fgsm,fast"})
+    assert not second.missing and second.runs.run.equals(before.run)
+    assert second.runs.fgsm.equals(before.fgsm) and (second.runs.fast <= before.clean).all()
+    assert "fast on 10" in (second.path / "README.md").read_text() and first.runs.equals(before)
 
 
 def test_text_around_the_report_outlives_a_rerun():

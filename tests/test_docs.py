@@ -9,23 +9,27 @@ import pandas as pd
 import pytest
 from helpers import ROOT
 
-from robustnb.attacks.threat import budget_text
+from robustnb.attacks.pgd import eps_text
+from robustnb.experiments.timing import BenchmarkSettings
 from robustnb.methods import catalogue
+from robustnb.plots.pages import fill_in, markdown_table
+from robustnb.runs.checkpoints import EvaluationSettings
+from robustnb.runs.settings import Settings
 from robustnb.runtime.options import parameters_of
-from robustnb.study.audit import AuditSettings
-from robustnb.study.benchmark import BenchmarkSettings
-from robustnb.study.pages import fill_in, markdown_table
-from robustnb.training.settings import Settings
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("reports/**/*.md")]
 
 
-@pytest.mark.parametrize("number", [0, 1])
-def test_the_examples_run(number, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/your-own.md").read_text(), re.DOTALL)
-    assert len(blocks) == 2 and "assert" in blocks[number]
-    monkeypatch.setitem(catalogue.PARTS, "alp", None)  # so that it is removed afterwards
-    Path("example.py").write_text(blocks[number])
+EXAMPLES = {
+    f"{page.name} {number}": code
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_examples_run(name):
+    Path("example.py").write_text(EXAMPLES[name])
     runpy.run_path("example.py", run_name="__main__")
 
 
@@ -33,7 +37,7 @@ def table_of(parameters):
     rows = {}
     for parameter in parameters:
         default = (
-            budget_text(parameter.default)
+            eps_text(parameter.default)
             if parameter.name.endswith("eps") and parameter.default
             else parameter.default
         )
@@ -52,17 +56,17 @@ def table_of(parameters):
 
 
 def test_the_parameter_tables_are_current():
-    page = ROOT / "docs/parameters.md"
-    before = page.read_text()
+    stored, page = ROOT / "docs/parameters.md", Path("parameters.md").absolute()
+    page.write_text(stored.read_text())
     options = (o for part in catalogue.BUILT_IN for o in catalogue.options_of(part).values())
     tables = {
         "train": parameters_of(Settings).values(),
         "methods": options,
-        "evaluate": parameters_of(AuditSettings).values(),
+        "evaluate": parameters_of(EvaluationSettings).values(),
         "benchmark": parameters_of(BenchmarkSettings).values(),
     }
     fill_in(page, {name: table_of(parameters) for name, parameters in tables.items()})
-    assert page.read_text() == before, "docs/parameters.md was out of date, and has been rewritten"
+    assert page.read_text() == stored.read_text(), f"Out of date. Run: cp {page} {stored}"
 
 
 def test_every_method_has_a_row():

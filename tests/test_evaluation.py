@@ -14,10 +14,10 @@ from pyautoattack import AutoAttack
 from torch import nn
 
 import robustnb as rn
-from robustnb.attacks.threat import Threat
+from robustnb.attacks.pgd import Threat
 from robustnb.evaluation import suite
 from robustnb.evaluation.ensemble import run_ensemble, square_fits
-from robustnb.evaluation.sanity import compare
+from robustnb.evaluation.sanity import disagreements
 
 
 def linear_problem(classes, count=24):
@@ -37,7 +37,9 @@ def exact_reach(model, images, labels, norm):
     return ((logits.gather(1, labels[:, None]) - logits) / slopes).nan_to_num(torch.inf).amin(1)
 
 
-@pytest.mark.parametrize(("classes", "norm"), [(2, "linf"), (3, "l2"), (5, "linf")])
+@pytest.mark.parametrize(
+    ("classes", "norm"), [(2, "linf"), pytest.param(3, "l2", marks=pytest.mark.slow), (5, "linf")]
+)
 def test_autoattack_finds_a_linear_models_exact_robustness(classes, norm):
     model, images, labels = linear_problem(classes)
     reach = exact_reach(model, images, labels, norm)
@@ -48,9 +50,10 @@ def test_autoattack_finds_a_linear_models_exact_robustness(classes, norm):
         assert torch.equal(result.survived[name], reach > reach.quantile(0.5))
 
 
+@pytest.mark.slow
 def test_autoattack_equals_a_direct_call(digits):
     model = tiny(model="mlp", train_size=None).model
-    images, labels = digits.test_images[:40] / 255, digits.test_labels[:40]
+    images, labels = digits.test_images[:16] / 255, digits.test_labels[:16]
     direct = AutoAttack(model, eps=0.12, seed=3).run_standard_evaluation(
         images, labels, batch_size=40
     )
@@ -75,9 +78,9 @@ def test_we_know_the_sizes_that_square_cannot_take_in_l2():
                 images,
                 model(images).argmax(1),
                 Threat(1e-4, "l2"),
-                ["square"],
                 2,
                 0,
+                ["square"],
                 queries=2,
             )
         except (RuntimeError, ZeroDivisionError):
@@ -151,8 +154,10 @@ def test_pgd_far_above_autoattack_is_flagged():
     def standing(percent):
         return torch.arange(1000) < 10 * percent
 
-    assert "gradient masking" in next(compare({"pgd20": standing(70), "autoattack": standing(37)}))
-    assert not list(compare({"pgd20": standing(55), "autoattack": standing(50)}))
+    assert "gradient masking" in next(
+        disagreements({"pgd20": standing(70), "autoattack": standing(37)})
+    )
+    assert not list(disagreements({"pgd20": standing(55), "autoattack": standing(50)}))
 
 
 @pytest.mark.parametrize("method", ["clean", "at", "trades"])

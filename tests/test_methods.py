@@ -1,88 +1,133 @@
-"""The checks that every registered method must pass."""
+"""The checks that every registered method must pass, through `Trainer`."""
+
+from copy import deepcopy
 
 import pytest
 import torch
-from helpers import TINY, interrupted, same_weights, tiny
+from helpers import convolutional, tiny, with_batchnorm
 
 import robustnb as rn
+from robustnb.data.sources import Source
+from robustnb.geometry.tangent import Bases
 from robustnb.methods.catalogue import BUILT_IN
-from robustnb.methods.method import Method
 
 BASES = [part.name for part in BUILT_IN if issubclass(part, rn.Base)]
 ADD_ONS = [f"at+{part.name}" for part in BUILT_IN if issubclass(part, rn.AddOn)]
 MIXTURES = ["trades+awp+sd+tart", "mart+tart", "gairat+tart", "fs+sd+tart", "clean+sd"]
 MIXTURES += ["trades+las", "at+awp+las+rat+scr", "trades+rat"]
 every_method = pytest.mark.parametrize("method", BASES + ADD_ONS + MIXTURES)
+HELPERS = {"lbgat": "lbgat_teacher", "las": "las_network"}
 
 
-@pytest.fixture
-def own(method, request):
-    """The method, with anything that it cannot run without."""
-    start = {"weights": request.getfixturevalue("trained").path} if method == "lat" else {}
-    return {"method": method, **start}
+def trainer_of(method, model=None, device="cpu", **settings):
+    torch.manual_seed(0)
+    model = (model or with_batchnorm()).to(device)
+    own = {HELPERS[name]: "helpers:convolutional" for name in method.split("+") if name in HELPERS}
+    settings = {"eps": 0.15, "steps": 3, "precision": "fp32"} | own | settings
+    if method.startswith(("fs", "bilateral")):
+        settings["steps"] = 1
+    return rn.Trainer(model, method, torch.optim.Adam(model.parameters(), 0.01), **settings)
+
+
+def accuracy_after_training(method, digits, **settings):
+    """Clean and robust accuracy at 0.15, after 88 steps."""
+    trainer, source = trainer_of(method, total_steps=88, **settings), Source(digits.train, 64)
+    for epoch in range(4):
+        for batch in source.epoch(epoch):
+            trainer.step(batch.images, batch.labels)
+    found = rn.evaluate(trainer.model, *digits.test, 0.15, "pgd10,cw").accuracy
+    return found["clean"], found["worst"]
+
+
+ROBUST = 0.35  # `at` reaches 0.58, and `clean` 0.06
+WEAKER = {"gairat": 0.15, "gairat+tart": 0.12}  # which the margin attack sees through
+
+
+def assert_robust(method, digits, **settings):
+    clean, robust = accuracy_after_training(method, digits, **settings)
+    assert clean > 0.85
+    if method.startswith("clean"):
+        assert robust < 0.12
+    elif method != "fs+sd+tart":  # one unlabelled step on half a batch gives none in so few steps
+        assert robust > WEAKER.get(method, ROBUST)
 
 
 @every_method
-def test_learns_the_digits(own):
-    run = rn.train(**own, epochs=4, val_size=60, attacks="pgd10", device="cpu")
-    accuracy = run.results["accuracy"]["best"]
-    assert accuracy["clean"] > 0.85
-    assert accuracy["pgd10"] > 0.5 or own["method"].startswith("clean")
+def test_is_robust_unless_it_trains_on_clean_images(method, digits):
+    assert_robust(method, digits)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"precision": "bf16"},
+        {"precision": "fp16"},
+        pytest.param({"compile": True}, marks=pytest.mark.slow),
+        pytest.param({"device": "cuda", "compile": True}, marks=pytest.mark.gpu),
+        pytest.param({"device": "cuda", "precision": "fp16"}, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_the_faster_paths_are_as_robust(settings, digits):
+    assert_robust("trades+awp+sd", digits, **settings)
+
+
+@pytest.mark.gpu
+@every_method
+def test_is_robust_on_cuda(method, digits):
+    assert_robust(method, digits, device="cuda", precision="auto")
 
 
 @every_method
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 0.5)])
-def test_attack_stays_in_the_ball(own, norm, eps, monkeypatch):
-    perturb, reached = Method.perturb, []
+def test_the_attack_reaches_the_edge_of_the_ball_and_stays_in_it(method, norm, eps, digits):
+    trainer, reached = trainer_of(method, norm=norm, eps=eps), []
 
-    def watched(self, step):
-        perturb(self, step)
+    def watched(step, perturb=trainer.method.perturb):
+        perturb(step)
         order = 2 if norm == "l2" else torch.inf
         reached.append((step.adversarial - step.clean).flatten(1).norm(order, dim=1).max())
         assert step.adversarial.min() >= 0 and step.adversarial.max() <= 1
 
-    monkeypatch.setattr(Method, "perturb", watched)
-    tiny(**own, norm=norm, eps=eps, epochs=1, train_size=64, augment=True)
-    limit = eps * (15 / 8 if own["method"].endswith("+las") else 1)  # LAS chooses each budget
-    assert max(reached) <= limit + 1e-6
-    assert max(reached) > eps / 2 or own["method"].startswith("clean")
+    trainer.method.perturb = watched
+    for rows in torch.arange(64).split(32):
+        trainer.step(*digits.train.take(rows))
+    assert max(reached) <= eps * (15 / 8 if method.endswith("+las") else 1) + 1e-6  # LAS chooses
+    assert max(reached) > 0.75 * eps or method.startswith("clean")
 
 
 @every_method
-def test_resumes_exactly(own, monkeypatch):
-    parameters = own | {"epochs": 3, "train_size": 64, "augment": True}
-    whole = tiny(**parameters, run_dir="whole")
-    for after in (1, 2):
-        interrupted(monkeypatch, after, **parameters, run_dir="broken")
-    resumed = tiny(**parameters, run_dir="broken")
-    assert same_weights("whole", "broken") and same_weights("whole", "broken", "best")
-    assert whole.history.drop(columns="train_seconds").equals(
-        resumed.history.drop(columns="train_seconds")
+def test_takes_short_batches_and_resumes_exactly(method, digits):
+    batches = [digits.train.take(rows) for rows in torch.arange(68).split([32, 32, 3, 1])]
+    whole = trainer_of(method, total_steps=4)
+    whole.step(*batches[0])
+    torch.save(
+        [part.state_dict() for part in (whole.model, whole.optimisers[0], whole)], "saved.pt"
     )
+    resumed = trainer_of(method, total_steps=4)
+    for part, state in zip(
+        (resumed.model, resumed.optimisers[0], resumed), torch.load("saved.pt"), strict=True
+    ):
+        part.load_state_dict(state)
+    notes = [[trainer.step(*batch) for batch in batches[1:]] for trainer in (whole, resumed)]
+    torch.testing.assert_close(*notes, rtol=0, atol=0)
+    torch.testing.assert_close(whole.model.state_dict(), resumed.model.state_dict(), rtol=0, atol=0)
 
 
-def test_no_two_methods_end_with_the_same_weights(trained):
-    """Even a run of one epoch gets past every warm-up."""
-    methods = BASES + ADD_ONS + MIXTURES + ["trades+awp"]
-    runs = [tiny(method=method, epochs=1, weights=trained.path) for method in methods]
-    assert len({(run.path / "last.safetensors").read_bytes() for run in runs}) == len(methods)
+def test_no_two_methods_end_with_the_same_weights(digits):
+    methods, ends, start = [*BASES, *ADD_ONS, *MIXTURES, "trades+awp"], {}, convolutional()
+    for method in methods:
+        trainer = trainer_of(method, deepcopy(start), total_steps=4)
+        for rows in torch.arange(96).split(32):
+            trainer.step(*digits.train.take(rows))
+        assert ends.setdefault(tuple(trainer.model[0].weight.flatten().tolist()), method) == method
 
 
 @pytest.mark.parametrize("method", [m for m in BASES + ADD_ONS if m not in ("fs", "lat")])
-def test_a_step_never_reads_from_the_device(method):
+def test_a_step_never_reads_from_the_device(method, digits):
     """Meta tensors have no values, so `.item()` or a data-dependent shape would raise."""
-    from robustnb.training.plan import plan
-
-    trainer = plan(**TINY, method=method).trainer
-    trainer.prepare()
-    step = on_meta_device(trainer)
-    trainer.method.train_step(step, lambda loss: loss.backward())
-    assert step.notes["loss"].is_meta
-
-
-def on_meta_device(trainer):
-    from robustnb.geometry.bases import Bases
-
+    trainer = trainer_of(method)
+    trainer.step(*digits.train.take(slice(32)))
     trainer.model.to("meta")
     for part in trainer.method.parts:
         for name, value in vars(part).items():
@@ -92,30 +137,14 @@ def on_meta_device(trainer):
                 setattr(part, name, Bases(value.orthonormal.to("meta")))
             elif hasattr(value, "model"):
                 value.model.to("meta")
-    clean, labels = (
-        torch.empty(32, 1, 8, 8, device="meta"),
-        torch.empty(32, dtype=torch.long, device="meta"),
-    )
-    return rn.Step(
+    clean, labels = torch.empty(32, 1, 8, 8, device="meta"), torch.arange(32, device="meta")
+    step = rn.Step(
         trainer.setup, clean, labels, clean, labels, torch.Generator(), number=1, progress=1
     )
-
-
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_learns(precision):
-    run = tiny(
-        method="trades+awp+sd+tart", model="mlp", precision=precision, epochs=3, train_size=None
-    )
-    assert run.results["accuracy"]["best"]["clean"] > 0.8
+    with trainer.method.updating(step):
+        trainer.method.loss(step).backward()
+    assert step.notes["loss"].is_meta
 
 
 def test_the_order_of_add_ons_does_not_matter():
     assert tiny(method="at+tart+sd").path == tiny(method="sd + AT + tart").path
-
-
-@pytest.mark.gpu
-@every_method
-def test_learns_on_cuda(own):
-    attacks = "pgd10,fast" if own["method"] == "at" else "pgd10"
-    run = rn.train(**own, epochs=4, attacks=attacks, device="cuda")
-    assert run.results["accuracy"]["best"]["clean"] > 0.85

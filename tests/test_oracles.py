@@ -14,10 +14,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from robustnb.attacks.objectives import carlini_wagner, margins
-from robustnb.attacks.pgd import pgd
-from robustnb.attacks.threat import Threat
+from robustnb.attacks.pgd import Threat, pgd
 from robustnb.data.dataset import Samples
-from robustnb.geometry.volumes import shrink, span
 from robustnb.methods.at import AT
 from robustnb.methods.awp import AWP
 from robustnb.methods.bilateral import bilateral_targets
@@ -31,6 +29,7 @@ from robustnb.methods.mart import mart_loss
 from robustnb.methods.method import Method
 from robustnb.methods.rat import RAT
 from robustnb.methods.sat import SAT
+from robustnb.methods.sd import shrink, span
 from robustnb.methods.trades import TRADES, trades_loss
 from robustnb.models.build import build_model
 from robustnb.models.network import Network, Output

@@ -14,8 +14,8 @@ from PIL import Image
 
 import robustnb as rn
 from robustnb.data.pictures import decode
-from robustnb.study.audit import audit
-from robustnb.study.audit_report import write_audit
+from robustnb.plots.evaluations import write_evaluation
+from robustnb.runs.checkpoints import evaluate_checkpoint
 
 RNG = np.random.default_rng(0)
 IMAGES, LABELS = RNG.integers(256, size=(30, 3, 6, 10), dtype=np.uint8), np.arange(30) % 3
@@ -110,7 +110,7 @@ def test_a_run_keeps_its_own_test_split_when_its_data_move():
     np.savez("here.npz", x=IMAGES, y=LABELS)
     run = tiny(dataset="here.npz", split_seed=1, train_size=None, val_size=3)
     Path("here.npz").rename("there.npz")
-    found = audit(run_dir=run.path, dataset="there.npz", attacks="none")
+    found = evaluate_checkpoint(run_dir=run.path, dataset="there.npz", attacks="none")
     assert torch.equal(found.samples.images, run.data().test_images)
 
 
@@ -227,7 +227,7 @@ def test_five_channels_oblong_images_and_awkward_names():
     options = {"tart_tangent": "autoencoder", "tart_fit_steps": 5, "tart_dim": 4}
     run = tiny(dataset="odd.npz", method="at+sd+tart", train_size=None, val_size=6, **options)
     assert run.model(torch.rand(1, 5, 9, 14)).shape == (1, 3)
-    write_audit(audit(run_dir=run.path, attacks="fgsm"), "report")
+    write_evaluation(evaluate_checkpoint(run_dir=run.path, attacks="fgsm"), "report")
     assert "\n'=1+1," in Path("report/classes.csv").read_text()
 
 
@@ -235,8 +235,8 @@ def test_a_run_is_evaluated_on_other_images_by_class_name():
     run = tiny(dataset=tree("a", "b", "c"), train_size=None, val_size=2)
     for name in "bc":
         save(f"more/test/{name}/0.png", PICTURE.convert("L"))
-    samples = audit(run_dir=run.path, dataset="more", attacks="none").samples
+    samples = evaluate_checkpoint(run_dir=run.path, dataset="more", attacks="none").samples
     assert samples.labels.tolist() == [1, 2] and samples.images.shape[1] == 3
     save("root/a/new.png")
     with pytest.raises(rn.InputError, match="has changed since"):
-        audit(run_dir=run.path)
+        evaluate_checkpoint(run_dir=run.path)

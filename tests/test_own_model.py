@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import interrupted, python, same_weights, tiny, weights
+from helpers import interrupted, python, same_weights, tiny, weights, with_batchnorm
 from published import MEAN, STD
 from torch import nn
 
 import robustnb as rn
 from robustnb.__main__ import main
 from robustnb.models.network import Network
-from robustnb.study.audit import audit
+from robustnb.runs.checkpoints import evaluate_checkpoint
 
 
 class Homely(nn.Module):
@@ -43,11 +43,11 @@ def colour(digits):
     return rn.Dataset("colour", big[0], train.labels, big[1], test.labels, digits.classes)
 
 
-def test_a_module_is_copied_trained_and_resumed(monkeypatch):
+def test_a_module_is_copied_trained_and_resumed():
     model, parameters = Homely(), {"method": "trades+awp+sd+gmd+tart", "epochs": 3}
     before = model.head.weight.clone()
     run = tiny(model=model, **parameters, run_dir="whole")
-    interrupted(monkeypatch, 1, model=model, **parameters, run_dir="broken")
+    interrupted(1, model=model, **parameters, run_dir="broken")
     assert same_weights("whole", tiny(model=model, **parameters, run_dir="broken").path)
     assert torch.equal(model.head.weight, before) and not torch.equal(run.model.head.weight, before)
     assert torch.equal(rn.load_run("whole", Homely()).model.head.weight, run.model.head.weight)
@@ -55,6 +55,36 @@ def test_a_module_is_copied_trained_and_resumed(monkeypatch):
         _ = rn.load_run("whole").model
     with pytest.raises(rn.InputError, match="first weights"):
         tiny(model=Homely(), **parameters, run_dir="whole")
+
+
+class Careless(nn.Sequential):
+    def forward(self, images):
+        return super().forward(images.sub_(0.3).div_(0.3).reshape(-1, 64, 1, 1).squeeze())
+
+
+class Careful(nn.Sequential):
+    def forward(self, images):
+        return super().forward(((images - 0.3) / 0.3).flatten(1))
+
+
+def test_a_model_may_change_its_input_and_squeeze(digits):
+    layer, found = nn.Linear(64, 10), []
+    for kind in (Careless, Careful):
+        model = tiny(model=kind(layer), method="fat").model
+        result = rn.evaluate(
+            model.forward, *digits.test.take(slice(5)), 0.05, "pgd10", batch_size=2
+        )
+        found.append((model[0].weight, result.survived))
+    torch.testing.assert_close(*found)
+
+
+def test_frozen_layers_stay_frozen():
+    model = with_batchnorm()
+    model[:2].requires_grad_(False).eval()
+    trained = tiny(model=model).model
+    torch.testing.assert_close(trained[:2].state_dict(), model[:2].state_dict(), rtol=0, atol=0)
+    with pytest.raises(rn.InputError, match="nothing can be trained"):
+        tiny(model=model.requires_grad_(False))
 
 
 def test_an_ambiguous_last_layer_must_be_named():
@@ -98,7 +128,9 @@ def test_library_models(name, head, colour):
 def test_checkpoints_as_people_save_them(prefix, key, trained):
     state = {prefix + name: value for name, value in weights(trained.path, "best").items()}
     torch.save(state if key is None else {key: state, "epoch": 3}, "theirs.pth")
-    found = audit(model="small", weights="theirs.pth", dataset="digits", attacks="none")
+    found = evaluate_checkpoint(
+        model="small", weights="theirs.pth", dataset="digits", attacks="none"
+    )
     assert found.result.accuracy["clean"] == trained.results["accuracy"]["best"]["clean"]
 
 
@@ -107,7 +139,7 @@ def test_weights_that_do_not_fit_or_need_unpickling_are_refused(trained):
     torch.save(Homely(), "whole.pth")
     for file, message in (("short.pth", "1 missing"), ("whole.pth", r"model\.state_dict\(\)")):
         with pytest.raises(rn.InputError, match=message):
-            audit(model="small", weights=file, dataset="digits", attacks="none")
+            evaluate_checkpoint(model="small", weights=file, dataset="digits", attacks="none")
 
 
 def test_fine_tuning_on_other_classes_keeps_all_but_the_last_layer():
@@ -140,7 +172,7 @@ def test_published_models_give_their_published_accuracy(name, clean):
     file = Path(os.environ["ROBUSTNB_DATA"], f"checkpoints/cifar10_{name}.pth")
     if not file.exists():
         pytest.skip(f"needs {file.name}")
-    found = audit(
+    found = evaluate_checkpoint(
         model=f"published:{name}",
         weights=file,
         mean=MEAN,

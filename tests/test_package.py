@@ -7,7 +7,8 @@ from pathlib import Path
 from helpers import ROOT, TINY, flags, python
 
 FLOORS = {"runtime": 0, "data": 1, "models": 2, "attacks": 3, "geometry": 3}
-FLOORS |= {"methods": 4, "evaluation": 4, "analysis": 4, "training": 5, "study": 6}
+FLOORS |= {"methods": 4, "evaluation": 4, "analysis": 4, "training": 5, "runs": 6}
+FLOORS |= {"plots": 7, "studies": 8, "experiments": 9}
 
 
 def test_packages_import_only_from_lower_floors():

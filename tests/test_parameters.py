@@ -9,10 +9,10 @@ from helpers import TINY, tiny
 
 import robustnb as rn
 from robustnb.__main__ import main
-from robustnb.training.presets import resolve
-from robustnb.training.recipes import SD_TABLE_1
-from robustnb.training.schedule import read_schedule
-from robustnb.training.settings import read_parameters
+from robustnb.runs.presets import resolve
+from robustnb.runs.recipes import SD_TABLE_1
+from robustnb.runs.settings import read_parameters
+from robustnb.training.optimisers import read_schedule
 
 
 @pytest.mark.parametrize(
@@ -83,10 +83,7 @@ def test_the_command_line_reports_errors_without_a_traceback(capsys):
 
 
 def resolved(digits, **given):
-    settings, options = resolve(
-        read_parameters({"preset": "paper", "dataset": "cifar10"} | given), digits
-    )
-    return vars(settings) | options
+    return resolve(read_parameters({"preset": "paper", "dataset": "cifar10"} | given), digits)
 
 
 def test_a_row_of_sds_table_1(digits):

@@ -13,10 +13,14 @@ import pandas as pd
 import pytest
 import torch
 from helpers import ROOT, contents, python
-from record import FINISHED, KILLED, STUDIES, flat
+from record import FINISHED, KILLED, STUDIES, flat, options
+from tiny import net
 
 import robustnb as rn
 from robustnb.__main__ import parse
+from robustnb.data.dataset import split
+from robustnb.data.sources import Source
+from robustnb.runs import presets
 
 ARCHIVE = zipfile.ZipFile(ROOT / "tests/release/abb93b0.zip")
 EXPECTED = json.loads(ARCHIVE.read("expected.json"))
@@ -65,6 +69,19 @@ def test_the_formulas_that_its_manual_names_are_there():
     assert all(map(callable, named))
 
 
+@pytest.mark.parametrize("method", EXPECTED["steps"])
+def test_a_plain_loop_takes_the_steps_that_its_runs_took(method, digits):
+    model, train = net(), split(digits, 64, 40, seed=0).train
+    optimiser = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=5e-4, nesterov=True)
+    settings = {"eps": 0.1, "steps": 3, "precision": "fp32", **options(method)}
+    trainer = rn.Trainer(model, method, optimiser, sample=train, total_steps=4, **settings)
+    trainer.set_up(train, 16)
+    trainer.prepare()
+    for batch in Source(train, 16, shift=1).epoch(0):
+        trainer.train_on(batch)
+    torch.testing.assert_close(flat(model), EXPECTED["steps"][method], atol=2e-5, rtol=0)
+
+
 @pytest.mark.parametrize("case", FINISHED)
 def test_a_finished_run_opens_and_its_command_returns_it(case):
     before, expected = contents("."), EXPECTED["finished"][case]
@@ -74,6 +91,27 @@ def test_a_finished_run_opens_and_its_command_returns_it(case):
         assert flat(found.model) == expected["weights"] and len(found.history) == 3
         assert found.results == json.loads((run.path / "results.json").read_text())
         assert found.config == json.loads((run.path / "config.json").read_text())
+
+
+def test_a_named_folder_keeps_its_settings_when_a_default_changes(monkeypatch):
+    quick = presets._quick
+    monkeypatch.setattr(presets, "_quick", lambda *given: quick(*given) | {"eps": 0.2, "steps": 5})
+    assert rn.train(**FINISHED["run_dir"]).settings.eps == 0.1
+    weights = flat(rn.train(**KILLED["run_dir"]).checkpoint("last"))
+    torch.testing.assert_close(weights, EXPECTED["killed"]["run_dir"]["weights"], atol=2e-3, rtol=0)
+    with pytest.raises(rn.InputError, match="epochs is 3 there and 4 here"):
+        rn.train(**FINISHED["run_dir"] | {"epochs": 4})
+
+
+def test_another_attack_on_its_run_trains_nothing_and_loses_nothing():
+    Path("finished/state.pt").unlink()
+    before, old = contents("finished"), rn.load_run("finished").results
+    run = rn.train(**FINISHED["run_dir"] | {"attacks": "pgd10,cw"})
+    assert old["accuracy"]["best"]["pgd10"] == run.results["accuracy"]["best"]["pgd10"]
+    assert json.loads(Path("finished/evaluations/results-format-1.json").read_text()) == old
+    assert [file.name for file in before if contents("finished")[file] != before[file]] == [
+        "results.json"
+    ]
 
 
 @pytest.mark.parametrize("case", KILLED)

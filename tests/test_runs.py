@@ -1,31 +1,29 @@
 """The run folder: its contract, and what happens when things go wrong."""
 
 import json
+import os
 import signal
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY, contents, flags, interrupted, python, same_weights, tiny, weights
+from helpers import (
+    TINY,
+    contents,
+    in_a_process,
+    interrupted,
+    same_weights,
+    tiny,
+    weights,
+)
 
 import robustnb as rn
 from robustnb.methods.catalogue import PARTS
-from robustnb.training.folder import RunFolder
-from robustnb.training.loop import Trainer
-
-KILLER = """
-import os, pathlib, signal, sys
-from robustnb.__main__ import main
-replace, seen = pathlib.Path.replace, []
-def replace_or_die(partial, path):
-    seen.append(path.name)
-    if sum(name.startswith(sys.argv[1]) for name in seen) == int(sys.argv[2]):
-        os.kill(os.getpid(), signal.SIGKILL)
-    return replace(partial, path)
-pathlib.Path.replace = replace_or_die
-main(sys.argv[3:])
-"""
+from robustnb.runs import monitor
+from robustnb.runs import train as module
+from robustnb.runs.folder import RunFolder
+from robustnb.runs.loop import Loop
 
 
 def test_the_folder_holds_what_is_documented(digits):
@@ -34,7 +32,7 @@ def test_the_folder_holds_what_is_documented(digits):
     config, results = (
         json.loads((run.path / f"{n}.json").read_text()) for n in ("config", "results")
     )
-    assert config["format"] == results["format"] == 1 and config["settings"]["sd_gamma"] == 0.5
+    assert config["format"] == results["format"] == 2 and config["settings"]["sd_gamma"] == 0.5
     assert [config["data"][split] for split in ("train", "validation", "test")] == [128, 40, 100]
     assert {"epoch", "train_seconds", "loss", "lr", "train_robust", "val_clean"} <= {*run.history}
     assert results["evaluation"]["best"]["samples"]["pgd20"] == 100
@@ -45,24 +43,112 @@ def test_the_folder_holds_what_is_documented(digits):
         assert accuracy["worst"] <= min(accuracy["fgsm"], accuracy["pgd20"])
 
 
-def test_sigkill_at_any_write_changes_nothing():
-    parameters = {"method": "at+sd", "epochs": 4, "attacks": "pgd20", "augment": True}
-    whole = tiny(**parameters, run_dir="whole")
-    command = ["train", *flags(TINY | parameters), "--run-dir=broken"]
-    for file, nth in (("config", 1), ("best", 1), ("state", 2), ("history", 2), ("evaluation", 3)):
-        assert python("-c", KILLER, file, nth, *command).returncode == -signal.SIGKILL
-    resumed = tiny(**parameters, run_dir="broken")
+RESUMED = {"method": "lbgat+sd", "lbgat_teacher": "helpers:with_batchnorm", "epochs": 4}
+RESUMED |= {"model": "helpers:with_dropout", "attacks": "pgd20", "augment": True}
+
+
+def assert_resumes_exactly():
+    whole, resumed = (tiny(**RESUMED, run_dir=name) for name in ("whole", "broken"))
     assert same_weights("whole", "broken") and same_weights("whole", "broken", "best")
     assert resumed.results["accuracy"] == whole.results["accuracy"]
-    assert resumed.history.lr.equals(whole.history.lr)
+    histories = (run.history.drop(columns="train_seconds") for run in (whole, resumed))
+    assert next(histories).equals(next(histories)) and not Path("broken/progress.pt").exists()
+
+
+def killed_at_a_write(file, nth):
+    replace, seen = Path.replace, []
+
+    def replace_or_die(partial, path):
+        seen.append(path.name)
+        if sum(name.startswith(file) for name in seen) == nth:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return replace(partial, path)
+
+    Path.replace, module.SAVE_EVERY = replace_or_die, 0
+    tiny(**RESUMED, run_dir="broken")
+
+
+def test_sigkill_at_any_write_changes_nothing():
+    writes = ("config", 1), ("progress", 3), ("best", 1), ("state", 2), ("history", 2)
+    for file, nth in (*writes, ("evaluation", 3), ("results", 1)):
+        assert in_a_process(killed_at_a_write, file, nth) == -signal.SIGKILL
+        if file == "progress":
+            assert len(torch.load("broken/progress.pt")["notes"]["loss"]) == 2
+    assert_resumes_exactly()
+
+
+def terminated_in_step(number):
+    step = rn.Trainer.train_on
+
+    def signalled(trainer, batch):
+        if trainer.steps_taken == number:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(trainer, batch)
+
+    rn.Trainer.train_on = signalled
+    tiny(**RESUMED, run_dir="broken")
+
+
+def test_sigterm_saves_the_step_in_hand(capsys):
+    assert in_a_process(terminated_in_step, 6) == -signal.SIGTERM
+    assert_resumes_exactly()
+    assert "Resuming after epoch 1 and 3 steps" in capsys.readouterr().out
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_hooks_see_each_real_step_once_and_in_the_stated_order(capsys):
+    seen = []
+
+    def before_step(self, step):
+        seen.append((step.number, self.name))
+        step.notes |= {"number": step.number, "half": 0.5, "row": torch.ones(1), "flag": True}
+
+    for name in ("zeta", "alpha"):
+        rn.register(type(name, (rn.AddOn,), {"name": name, "before_step": before_step}))
+    study = rn.compare("at+zeta+alpha", "0", **TINY)
+    assert seen == [(number, name) for number in range(8) for name in ("alpha", "zeta")]
+    printed = capsys.readouterr().out
+    assert "in this order: at, alpha, zeta" in printed and printed.count("Expected time") == 1
+    history = study.finished["at+zeta+alpha", 0].history
+    assert history[["number", "half", "row", "flag"]].values.tolist() == [
+        [1.5, 0.5, 1, 1],
+        [5.5, 0.5, 1, 1],
+    ]
+
+
+def test_callbacks_see_each_epoch_and_change_nothing():
+    rows = []
+
+    def meddle(row, model):
+        rows.append((dict(row), model.training, model[0].weight.detach().clone()))
+        model.train()(torch.rand(8, 1, 8, 8))
+        model.eval(), row.clear()
+
+    given = {"model": "helpers:with_dropout"}
+    run, plain = tiny(**given, callbacks=[meddle]), tiny(**given, run_dir="plain")
+    assert same_weights(run.path, plain.path) and tiny(**given).path == run.path
+    assert [row for row, _, _ in rows] == [pytest.approx(r) for r in run.history.to_dict("records")]
+    assert not rows[0][1] and torch.equal(rows[-1][2], weights(run.path)["0.weight"])
+    with pytest.raises(rn.InputError, match="callbacks must be functions"):
+        tiny(callbacks=["print"])
+
+
+def test_tensorboard_has_every_epoch_whenever_it_is_switched_on():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    interrupted(1, run_dir="late", epochs=3)
+    tiny(run_dir="after", epochs=3)
+    for name in ("late", "after"):
+        run = tiny(run_dir=name, epochs=3, tensorboard=True)
+        events = EventAccumulator(f"{name}/tensorboard").Reload().Scalars("loss")
+        assert [event.step for event in events] == [1, 2, 3]
+        assert [event.value for event in events] == pytest.approx(run.history.loss.tolist())
 
 
 def test_the_best_checkpoint_is_chosen_on_validation(monkeypatch):
-    from robustnb.training import train as module
-
     scores, measure = iter([0.3, 0.6, 0.5]), module.measure
     monkeypatch.setattr(module, "measure", lambda t: measure(t) | {"val_robust": next(scores)})
-    interrupted(monkeypatch, 2, epochs=3, run_dir="run")
+    interrupted(2, epochs=3, run_dir="run")
     second = weights("run")
     assert tiny(epochs=3, run_dir="run").results["epoch"] == {"best": 2, "last": 3}
     torch.testing.assert_close(weights("run", "best"), second, rtol=0, atol=0)
@@ -79,7 +165,7 @@ def test_the_test_set_plays_no_part_in_training(digits):
 
 def test_a_finished_run_is_returned_untouched(monkeypatch):
     before = contents((run := tiny()).path)
-    monkeypatch.setattr(Trainer, "prepare", None)
+    monkeypatch.setattr(rn.Trainer, "prepare", None)
     assert tiny().path == run.path and contents(run.path) == before
 
 
@@ -102,11 +188,11 @@ def test_a_folder_of_other_files_is_refused():
 
 
 def test_a_folder_in_use_is_refused(monkeypatch):
-    interrupted(monkeypatch, 1, run_dir="run")
+    interrupted(1, run_dir="run")
     with RunFolder(Path("run"), rn.load_run("run").config).claimed():
         before = contents("run")[Path("run/state.pt")]
-        second = python("-m", "robustnb", "train", *flags(TINY), "--run-dir=run")
-    assert second.returncode == 2 and "in use by another process" in second.stderr
+        with pytest.raises(rn.InputError, match="in use by another process"):
+            tiny(run_dir="run")
     assert contents("run")[Path("run/state.pt")] == before
 
 
@@ -115,7 +201,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(monkeypatch):
         path.write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
-    interrupted(monkeypatch, 1, run_dir="run")
+    interrupted(1, run_dir="run")
     with monkeypatch.context() as patch, pytest.raises(OSError, match=r"state\.pt.*No space"):
         patch.setattr(torch, "save", fill_the_disk)
         tiny(run_dir="run")
@@ -125,7 +211,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(monkeypatch):
 
 @pytest.mark.parametrize("name", ["state.pt", "config.json", "best.safetensors"])
 def test_a_truncated_file_is_named(name, monkeypatch):
-    interrupted(monkeypatch, 1, run_dir="run")
+    interrupted(1, run_dir="run")
     (file := Path("run", name)).write_bytes(file.read_bytes()[:200])
     with pytest.raises(rn.InputError, match=name):
         _ = rn.load_run("run").model if name.startswith("best") else tiny(run_dir="run")
@@ -153,9 +239,13 @@ def test_a_collapse_is_reported():
     assert "collapsed" in run.results["warnings"][0]
 
 
-def test_a_collapse_that_training_recovers_from_is_not_among_the_results(monkeypatch):
-    from robustnb.training import train
+def test_one_validation_image_raises_no_warning(recwarn):
+    run = tiny(model="mlp", lr=1e-9, val_size=1, seed=1)
+    assert run.history.val_clean.max() == 0 and not run.results["warnings"]
+    assert not [warning for warning in recwarn if warning.category is RuntimeWarning]
 
+
+def test_a_collapse_that_training_recovers_from_is_not_among_the_results(monkeypatch):
     epochs = iter([(0.3, 0.5), (0.1, 1.0), (0.6, 0.2)])
 
     def measure(_):
@@ -163,7 +253,7 @@ def test_a_collapse_that_training_recovers_from_is_not_among_the_results(monkeyp
         row = dict.fromkeys(("val_clean", "val_fgsm", "val_robust"), accuracy)
         return row | {"val_top_share": top_share}
 
-    monkeypatch.setattr(train, "measure", measure)
+    monkeypatch.setattr(module, "measure", measure)
     with pytest.warns(RuntimeWarning, match="collapsed"):
         run = tiny(model="mlp", epochs=3, attacks="none")
     assert run.results["warnings"] == []
@@ -171,7 +261,6 @@ def test_a_collapse_that_training_recovers_from_is_not_among_the_results(monkeyp
 
 def test_catastrophic_overfitting_is_reported(monkeypatch):
     """Stand in for it with a validation attack whose ten steps break what one step does not."""
-    from robustnb.training import monitor
 
     def attack(network, clean, labels, threat, steps, generator):
         return clean if steps == 1 else torch.zeros_like(clean)
@@ -185,7 +274,7 @@ def test_running_out_of_memory_names_the_setting(monkeypatch):
     def overflow(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Trainer, "train_epoch", overflow)
+    monkeypatch.setattr(Loop, "train_epoch", overflow)
     with pytest.raises(MemoryError, match="Lower batch_size from 32"):
         tiny()
 
@@ -203,7 +292,7 @@ def test_training_leaves_the_global_generator_alone():
 
 
 def test_a_newer_format_is_refused():
-    config = (run := tiny()).config | {"format": 2}
+    config = (run := tiny()).config | {"format": 3}
     (run.path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(rn.InputError, match="format 2"):
+    with pytest.raises(rn.InputError, match="format 3"):
         rn.load_run(run.path)

@@ -12,10 +12,10 @@ from torch import nn
 
 import robustnb as rn
 from robustnb.__main__ import main
-from robustnb.attacks.standard import pgd_examples
-from robustnb.attacks.threat import Threat
+from robustnb.attacks.pgd import Threat, pgd_examples
+from robustnb.models.adapter import frozen
 from robustnb.models.build import build_model
-from robustnb.models.network import Network, frozen
+from robustnb.models.network import Network
 
 
 def unfoldable():
@@ -27,6 +27,22 @@ def unfoldable():
     return nn.Sequential(*layers)
 
 
+class Listed(nn.Module):
+    """Reaches one convolution, and another's BatchNorm, by way of a list that no copy would see."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(
+            m for _ in "abc" for m in (nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))
+        )
+        self.hidden, self.head = [self.layers[0], self.layers[3]], nn.Linear(3072, 10)
+
+    def forward(self, x):
+        for layer in (self.hidden[0], *self.layers[1:3], self.hidden[1], *self.layers[4:]):
+            x = layer(x)
+        return self.head(x.flatten(1))
+
+
 @pytest.mark.parametrize(
     ("name", "pairs"),
     [
@@ -34,6 +50,7 @@ def unfoldable():
         ("wrn-10-1", 3),
         ("torchvision.models:resnet18", 20),
         ("test_speed:unfoldable", 0),
+        ("test_speed:Listed", 1),
     ],
 )
 def test_folding_keeps_logits_and_gradients(name, pairs):
@@ -54,7 +71,7 @@ def test_folding_keeps_logits_and_gradients(name, pairs):
         expected = answer()
         with network.folded():
             torch.testing.assert_close(answer(), expected)
-    assert not any("forward" in vars(layer) for layer in model.modules())
+            assert not any("forward" in vars(layer) for layer in model.modules())
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -74,15 +91,20 @@ def test_the_folded_bf16_attack_is_as_strong_as_fp32(device, trained, digits):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_fast_preset_learns(device):
-    run = rn.train(preset="fast", epochs=3, attacks="pgd10", device=device)
+    run = rn.train(
+        preset="fast",
+        epochs=3,
+        attacks="pgd10",
+        device=device,
+    )
     assert (run.settings.steps, run.settings.step_size) == (1, 0.125) and run.settings.muon_lr
     assert run.results["accuracy"]["best"]["pgd10"] > 0.7
 
 
 @pytest.mark.parametrize("method", ["lbgat", "gairat+awp+sd"])
-def test_muon_resumes_exactly(method, monkeypatch):
+def test_muon_resumes_exactly(method):
     given = {"preset": "fast", "method": method, "epochs": 3, "train_size": 64}
-    interrupted(monkeypatch, 1, **given, run_dir="broken")
+    interrupted(1, **given, run_dir="broken")
     whole, plain = tiny(**given), tiny(**given, muon_lr=0)
     assert same_weights(whole.path, tiny(**given, run_dir="broken").path)
     assert not same_weights(whole.path, plain.path)
@@ -95,9 +117,3 @@ def test_the_benchmark_command():
     assert len(rates) == 3 and {"plain loop", "at", "trades"} <= set(rates)
     assert f"| trades | {rates.trades.median():,.0f}"[:-2] in page
     assert not Path("runs").exists()
-
-
-@pytest.mark.gpu
-def test_a_compiled_model_learns():
-    run = tiny(method="at+sd", compile=True, device="cuda", train_size=None)
-    assert run.results["accuracy"]["best"]["clean"] > 0.85

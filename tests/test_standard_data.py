@@ -19,13 +19,13 @@ from scipy.io import savemat
 from torchvision import datasets
 
 import robustnb as rn
-from robustnb.data.standard import SOURCES
+from robustnb.data.standard import OFFICIAL
 
 PIXELS = np.random.default_rng(0).integers(256, size=(4, 3, 32, 32), dtype=np.uint8)
 
 
 def write_cifar(root, name):
-    (folder := Path(root, SOURCES[name].entries[0])).mkdir(parents=True)
+    (folder := Path(root, OFFICIAL[name].entries[0])).mkdir(parents=True)
     reference = datasets.CIFAR10 if name == "cifar10" else datasets.CIFAR100
     key = "labels" if name == "cifar10" else "fine_labels"
     for shift, (file, _) in enumerate(reference.train_list + reference.test_list):
@@ -94,10 +94,10 @@ def test_a_cifar_file_cannot_run_code():
 
 
 def test_addresses_and_checksums_are_torchvisions():
-    assert SOURCES["cifar10"].downloads == {datasets.CIFAR10.url: datasets.CIFAR10.tgz_md5}
-    assert SOURCES["cifar100"].downloads == {datasets.CIFAR100.url: datasets.CIFAR100.tgz_md5}
+    assert OFFICIAL["cifar10"].downloads == {datasets.CIFAR10.url: datasets.CIFAR10.tgz_md5}
+    assert OFFICIAL["cifar100"].downloads == {datasets.CIFAR100.url: datasets.CIFAR100.tgz_md5}
     splits = [datasets.SVHN.split_list[split] for split in ("train", "test")]
-    assert SOURCES["svhn"].downloads == {address: md5 for address, _, md5 in splits}
+    assert OFFICIAL["svhn"].downloads == {address: md5 for address, _, md5 in splits}
 
 
 def test_a_download_is_checked_and_then_kept(monkeypatch, tmp_path):
@@ -111,7 +111,9 @@ def test_a_download_is_checked_and_then_kept(monkeypatch, tmp_path):
         downloads = {
             f"http://127.0.0.1:{server.server_port}/cifar.tar.gz": hashlib.md5(whole).hexdigest()
         }
-        monkeypatch.setitem(SOURCES, "cifar100", replace(SOURCES["cifar100"], downloads=downloads))
+        monkeypatch.setitem(
+            OFFICIAL, "cifar100", replace(OFFICIAL["cifar100"], downloads=downloads)
+        )
         monkeypatch.setenv("ROBUSTNB_OFFLINE", "0")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         archive.write_bytes(whole[:1000])

@@ -6,12 +6,12 @@ from helpers import Killed, same_weights, tiny
 from torch import nn
 
 import robustnb as rn
-from robustnb.data.batches import Moves
+from robustnb.data.sources import Moves
 from robustnb.geometry import tangent
 from robustnb.methods.at import AT
 from robustnb.methods.method import Method, example_step
 from robustnb.methods.tart import TART
-from robustnb.models.bottleneck import Autoencoder
+from robustnb.models.autoencoder import Autoencoder
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float64, 1e-9)])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import robustnb as rn
-from robustnb.study.study import Study
+from robustnb.studies.study import Study
 
 SD_READINGS = "at+sd,at+sd (rate)=at+sd[sd_form=rate]"
 METHODS = (

@@ -11,13 +11,12 @@ import torch
 from run import run_all
 
 import robustnb as rn
+from robustnb.plots.pages import fill_in, markdown_table, write_csv, write_figures
+from robustnb.plots.style import RED
+from robustnb.runs.plan import plan
 from robustnb.runtime.randomness import stream
-from robustnb.study.pages import fill_in, markdown_table, write_csv, write_figures
-from robustnb.study.statistics import holm, paired, verdict
-from robustnb.study.study import Study, spread
-from robustnb.study.study_report import differences_table, plot_differences
-from robustnb.study.style import RED
-from robustnb.training.plan import plan
+from robustnb.studies.report import differences_table, plot_differences
+from robustnb.studies.study import Study, holm, paired, spread, verdict
 
 # Method, base, measure, and the paper's difference: SD's Table 2 and TART's Table III, where
 # "robust" is AutoAttack's column.

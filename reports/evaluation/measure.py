@@ -10,8 +10,8 @@ from pathlib import Path
 import pandas as pd
 
 import robustnb as rn
-from robustnb.study.audit import audit
-from robustnb.study.pages import fill_in, markdown_table
+from robustnb.plots.pages import fill_in, markdown_table
+from robustnb.runs.checkpoints import evaluate_checkpoint
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from published import MEAN, STD
@@ -26,7 +26,7 @@ models = {
 
 rows = {}
 for name, (clean, robust) in PUBLISHED.items():
-    found = audit(**models[name], attacks="pgd20,cw")
+    found = evaluate_checkpoint(**models[name], attacks="pgd20,cw")
     standing = found.samples.take(found.result.survived["worst"])
     close = standing.take(~rn.evaluate(found.model, *standing, "2.25/255", "cw").survived["cw"])
     broken = ~rn.evaluate(found.model, *close, "2/255", "fast").survived["fast"]
@@ -42,7 +42,7 @@ fill_in(PAGE, {"published": markdown_table(table, ".2f")})
 
 rows = {}
 for name, model in (models | {"small, fast preset": {"run_dir": sys.argv[2]}}).items():
-    result = audit(**model, attacks="fast,autoattack", eval_size=200).result
+    result = evaluate_checkpoint(**model, attacks="fast,autoattack", eval_size=200).result
     rows[name] = {f"{a} (%)": 100 * result.accuracy[a] for a in ("fast", "autoattack")}
     rows[name] |= {f"{a} (s)": result.seconds[a] for a in ("fast", "autoattack")}
 fill_in(PAGE, {"fast": markdown_table(pd.DataFrame(rows).T.rename_axis("model"), ".1f")})

@@ -10,14 +10,13 @@ import time
 from pathlib import Path
 
 import robustnb as rn
+from robustnb.experiments.benchmark import benchmark, write_benchmark
+from robustnb.plots.pages import markdown_table, write_run_report
+from robustnb.plots.runs import plot_training
+from robustnb.runs.logging import results_table
 from robustnb.runtime.device import pick_device
 from robustnb.runtime.files import write_text
 from robustnb.runtime.progress import duration
-from robustnb.study.benchmark import benchmark
-from robustnb.study.benchmark_report import write_benchmark
-from robustnb.study.pages import markdown_table, write_run_report
-from robustnb.study.run_plots import plot_training
-from robustnb.training.narration import results_table
 
 ROOT, began = Path(__file__).resolve().parents[2], time.perf_counter()
 try:

@@ -11,8 +11,8 @@ import pandas as pd
 
 import robustnb as rn
 from robustnb.methods.catalogue import BUILT_IN
-from robustnb.study.pages import write_csv
-from robustnb.training.plan import plan
+from robustnb.plots.pages import write_csv
+from robustnb.runs.plan import plan
 
 METHODS = [part.name if issubclass(part, rn.Base) else f"at+{part.name}" for part in BUILT_IN]
 METHODS += [

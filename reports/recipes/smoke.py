@@ -12,10 +12,10 @@ import pandas as pd
 import torch
 
 from robustnb.data.load import load_dataset
+from robustnb.plots.pages import write_csv
+from robustnb.runs.plan import plan
+from robustnb.runs.recipes import SD_TABLE_1
 from robustnb.runtime.files import write_tensors
-from robustnb.study.pages import write_csv
-from robustnb.training.plan import plan
-from robustnb.training.recipes import SD_TABLE_1
 
 read_once = functools.cache(load_dataset)
 TART_BASES = ("at", "trades", "mart", "gairat")

@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 
 import robustnb as rn
-from robustnb.study.pages import fill_in, markdown_table
+from robustnb.plots.pages import fill_in, markdown_table
 
 
 def peak() -> dict[str, float]:

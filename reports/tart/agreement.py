@@ -14,15 +14,15 @@ from torch import Tensor
 import robustnb as rn
 from robustnb.attacks.objectives import cross_entropy
 from robustnb.attacks.pgd import Attack, pgd
-from robustnb.data.batches import Moves
 from robustnb.data.dataset import split
-from robustnb.geometry.bases import Bases, jacobian_basis, principal_basis
+from robustnb.data.sources import Moves
 from robustnb.geometry.estimators import cached_autoencoder
+from robustnb.geometry.tangent import Bases, jacobian_basis, principal_basis
 from robustnb.methods.tart import upper_half
 from robustnb.models.network import Network
+from robustnb.plots.pages import fill_in, markdown_table, write_figures
+from robustnb.plots.runs import plot_tangents
 from robustnb.runtime.randomness import stream
-from robustnb.study.pages import fill_in, markdown_table, write_figures
-from robustnb.study.tangent_plots import plot_tangents
 
 torch.manual_seed(0)
 run = rn.load_run(sys.argv[1])

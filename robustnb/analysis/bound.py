@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from .features import Snapshot
-from ..attacks.pgd import Attack, pgd
-from ..attacks.threat import Threat
+from ..attacks.pgd import Attack, Threat, pgd
 from ..geometry.gram import gram_difference, gram_parts
-from ..models.network import Network, frozen
+from ..models.adapter import frozen
+from ..models.network import Network
 from ..runtime.errors import InputError
 from ..runtime.randomness import stream
 

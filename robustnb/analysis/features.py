@@ -12,12 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..attacks.standard import pgd_examples
-from ..attacks.threat import Threat
+from ..attacks.pgd import Threat, pgd_examples
 from ..data.dataset import Samples, as_floats
-from ..geometry.gram import effective_rank, gram_difference, gram_parts
-from ..geometry.volumes import vdws
-from ..models.network import Network, Output, frozen
+from ..geometry.gram import effective_rank, gram_difference, gram_parts, vdws
+from ..models.adapter import frozen
+from ..models.network import Network, Output
 from ..runtime.randomness import stream
 
 # %% ../../nbs/lib/analysis/features.ipynb #9c6c561d

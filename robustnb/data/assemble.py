@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .dataset import Dataset, Samples, deal
+from .dataset import Dataset, Samples, stratified_order
 from ..runtime.errors import InputError
 from ..runtime.randomness import stream
 
@@ -83,7 +83,7 @@ def assemble(
     splits = {key: piece for key, piece in zip(sizes, pieces, strict=True) if len(piece.labels)}
     train = splits.pop("train", Samples(images[:0], labels[:0]))
     if not splits:
-        order = deal(train.labels, stream(seed, "test"), proportional=True)
+        order = stratified_order(train.labels, stream(seed, "test"), proportional=True)
         held = max(1, len(order) // 5)
         train, splits["test"] = train.take(order[held:].sort().values), train.take(order[:held])
     elif len(train.labels) and (names is None or raw_labels.dtype.kind == "U"):

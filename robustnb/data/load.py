@@ -13,16 +13,15 @@ from pathlib import Path
 
 from .arrays import read_npz, resize
 from .dataset import Dataset, Samples
-from .folders import read_folders
 from .parquet import read_parquet, shards_in
-from .pictures import read_size
-from .standard import SOURCES, Source, read_digits
+from .pictures import read_folders, read_size
+from .standard import OFFICIAL, Official, read_digits
 from ..runtime.errors import InputError, plain_name, unknown
 from ..runtime.files import project_root, reading
 from ..runtime.progress import say
 
-# %% ../../nbs/lib/data/load.ipynb #f2a539b2
-def _download(name: str, source: Source, root: Path) -> None:
+# %% ../../nbs/lib/data/load.ipynb #c7f16d3f
+def _download(name: str, source: Official, root: Path) -> None:
     from torchvision.datasets.utils import download_url, extract_archive
 
     missing = f"{name} is not in {root}: found neither {source.entries[0]} nor {name}/*.parquet"
@@ -50,7 +49,7 @@ def _read_standard(name: str, data_dir: str | Path | None) -> Dataset:
     if name == "digits":
         return read_digits()
     root = Path(data_dir or os.environ.get("ROBUSTNB_DATA") or project_root() / "data")
-    root, source = root.expanduser().absolute(), SOURCES[name]
+    root, source = root.expanduser().absolute(), OFFICIAL[name]
     for folder in (root, root / name):
         if all((folder / entry).exists() for entry in source.entries):
             return source.read(folder)
@@ -59,8 +58,8 @@ def _read_standard(name: str, data_dir: str | Path | None) -> Dataset:
     _download(name, source, root)
     return source.read(root)
 
-# %% ../../nbs/lib/data/load.ipynb #d5a4e0bc
-NAMES = ("digits", *SOURCES)
+# %% ../../nbs/lib/data/load.ipynb #2ce2cdcd
+NAMES = ("digits", *OFFICIAL)
 
 
 def standard_name(dataset: str | Path) -> str | None:

@@ -18,8 +18,7 @@ import pyarrow.parquet as pq
 
 from .assemble import assemble, split_named
 from .dataset import Dataset
-from .folders import visible
-from .pictures import Size, decode_all
+from .pictures import Size, decode_all, visible
 from ..runtime.errors import InputError
 from ..runtime.files import reading
 from ..runtime.progress import track

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from ..attacks.threat import Threat
+from ..attacks.pgd import Threat
 from ..runtime.randomness import seeded
 
 # %% ../../nbs/lib/evaluation/ensemble.ipynb #b1dbb24d
@@ -48,23 +48,21 @@ def run_ensemble(
     clean: Tensor,
     labels: Tensor,
     threat: Threat,
-    stages: Sequence[str],
     classes: int,
     seed: int,
+    package: Sequence[str],
     iterations: int = 100,
     queries: int = 5000,
 ) -> Tensor:
-    """Adversarial images from `stages` of AutoAttack, whose standard budgets are the defaults."""
+    """Adversarial images from the attacks of AutoAttack that `package` names."""
     from pyautoattack import AutoAttack
 
     norm = {"linf": "Linf", "l2": "L2"}[threat.norm]
     attack = AutoAttack(model, eps=threat.eps, norm=norm, seed=seed, device=clean.device)
-    attack.attacks_to_run = list(stages)
+    attack.attacks_to_run = list(package)
     attack.apgd_targeted.n_target_classes = attack.fab.n_target_classes = min(9, classes - 1)
     attack.apgd.n_iter = attack.apgd_targeted.n_iter = attack.fab.n_iter = iterations
     attack.square.n_queries = queries
     with _contained(seed):
-        adversarial: Tensor = attack.run_standard_evaluation(clean, labels, batch_size=len(clean))[
-            0
-        ]
-    return adversarial
+        found: Tensor = attack.run_standard_evaluation(clean, labels, batch_size=len(clean))[0]
+    return found

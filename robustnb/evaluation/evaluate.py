@@ -10,7 +10,7 @@ import math
 import time
 import warnings
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
@@ -20,18 +20,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..attacks.threat import Norm, Threat, check_budget
-from ..data.dataset import Samples, as_floats
+from ..attacks.pgd import Norm, Threat
+from ..data.dataset import Samples, as_floats, checked_samples, require_classes
 from .ensemble import square_fits
-from .result import Evaluation, worst_case
-from .sanity import RobustnessWarning, compare, probe, warn_of_absent_classes
-from .suite import SLOW, Suite, Target, attack_names, check_attacks
-from ..models.network import buffers_kept, checked_logits, frozen
+from .result import Evaluation, as_digits, from_digits, worst_case
+from robustnb.evaluation.sanity import (
+    RobustnessWarning,
+    disagreements,
+    probe,
+    warn_of_absent_classes,
+)
+from .suite import SLOW, Suite, Target, attack_names, check_attacks, definition
+from ..models.adapter import buffers_kept, checked_logits, frozen
+from ..models.build import model_fingerprint
 from ..runtime.device import naming_the_remedy, pick_device
-from ..runtime.errors import InputError
-from ..runtime.files import fingerprint, read_json, write_json
+from ..runtime.files import read_json, write_json
+from ..runtime.fingerprints import code_of, fingerprint
 from ..runtime.group import ALONE, Group
-from ..runtime.options import option, parameters_of, read_all
+from ..runtime.options import option, read_settings
 from ..runtime.progress import track
 from ..runtime.randomness import seeded
 
@@ -53,38 +59,30 @@ class AttackSettings:
     seed: int = option(0, "Seed of the attacks.", ge=0)
     device: str = option("auto", "cpu, cuda, cuda:N, or auto for CUDA where there is one.")
 
-# %% ../../nbs/lib/evaluation/evaluate.ipynb #eab5fc96
-def _checked(images: Any, labels: Any, bounded: bool) -> Samples:
-    images, labels = torch.as_tensor(images).detach(), torch.as_tensor(labels).detach()
-    if not len(images) or labels.shape != (len(images),):
-        raise InputError(
-            f"{len(images)} images need one label each, not the shape {tuple(labels.shape)}."
-        )
-    if (labels % 1 != 0).any() or labels.min() < 0:
-        raise InputError("Labels must be whole numbers from 0.")
-    if bounded and images.ndim != 4:
-        raise InputError(f"Images need the shape (N, C, H, W), not {tuple(images.shape)}.")
-    if images.dtype != torch.uint8:
-        low, high = images.min().item(), images.max().item()
-        if not images.is_floating_point() or (bounded and not -1e-6 <= low <= high <= 1 + 1e-6):
-            raise InputError(
-                f"The images are {images.dtype} from {low:g} to {high:g}. Pass uint8, or floats in "
-                "[0, 1], and normalise inside the model."
-            )
-    return Samples(images, labels.long().cpu())
+    def record(self, names: Sequence[str], classes: int, shape: Sequence[int]) -> dict[str, Any]:
+        """What is stored with a result: the settings that decide it, and each attack's stages."""
+        square = square_fits(self.norm, shape)
+        stages = {
+            name: definition(name, self.eps, classes, self.restarts, square) for name in names
+        }
+        return {k: getattr(self, k) for k in ("eps", "norm", "seed", "batch_size")} | {
+            "attacks": stages
+        }
 
+    def count(self, name: str, images: int) -> int:
+        """How many of the images an attack runs on."""
+        return min(images, (name in SLOW and self.autoattack_size) or images)
 
+# %% ../../nbs/lib/evaluation/evaluate.ipynb #e9e7fc62
 @contextmanager
-def borrowed(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
+def borrowed(model: Callable[[Tensor], Any], device: torch.device) -> Iterator[Target]:
     """`model` frozen, in fp32 on `device`: a copy, if it is not so already."""
-    tensors = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
-    if any(
-        t.dtype != torch.float32 or t.device != torch.empty(0, device=device).device
-        for t in tensors
-    ):
-        model = deepcopy(model).to(device, torch.float32)
-    with frozen(model), buffers_kept(model), torch.autocast(device.type, enabled=False):
-        yield model
+    target, here = Target(model), torch.empty(0, device=device).device
+    tensors = [t for t in (*target.parameters(), *target.buffers()) if t.is_floating_point()]
+    if any(t.dtype != torch.float32 or t.device != here for t in tensors):
+        target = deepcopy(target).to(device, torch.float32)
+    with frozen(target), buffers_kept(target), torch.autocast(device.type, enabled=False):
+        yield target
 
 # %% ../../nbs/lib/evaluation/evaluate.ipynb #f65c759e
 class _Journal:
@@ -92,39 +90,28 @@ class _Journal:
         self.path = path
         self.entries: dict[str, Any] = read_json(path) if path and path.exists() else {}
 
-    def run(self, suite: Suite, name: str, batch: Samples, first: int) -> tuple[list[bool], float]:
-        if (key := f"{name} {first}") not in self.entries:
+    def run(self, suite: Suite, name: str, batch: Samples, first: int) -> tuple[str, float]:
+        key = fingerprint(name, first, suite.threat, suite.seed, suite.stages(name), *batch)
+        if key not in self.entries:
             began = time.perf_counter()
-            with seeded(suite.seed, key):
-                survived = "".join("01"[s] for s in suite.survivors(name, *batch, first).tolist())
-            self.entries[key] = [survived, time.perf_counter() - began]
+            with seeded(suite.seed, f"{name} {first}"):
+                robust = suite.survivors(name, *batch, first)
+            self.entries[key] = [as_digits(robust), time.perf_counter() - began]
             if self.path and name != "clean":
                 write_json(self.path, self.entries)
-        return [digit == "1" for digit in self.entries[key][0]], self.entries[key][1]
+        return self.entries[key][0], self.entries[key][1]
 
 
-def _attack_all(
-    suite: Suite,
-    names: Sequence[str],
-    samples: Samples,
-    plan: AttackSettings,
-    journal: _Journal,
-    group: Group,
-) -> tuple[dict[str, Tensor], dict[str, float]]:
-    survived, seconds = {}, {}
-    for name in names:
-        seen = samples.take(slice(plan.autoattack_size if name in SLOW else None))
-        starts = range(0, len(seen.labels), plan.batch_size)
-        own = {
-            first: journal.run(
-                suite, name, _batch(seen, slice(first, first + plan.batch_size), plan), first
-            )
-            for first in track(starts[group.rank :: group.size], f"Evaluating {name}")
-        }
-        done = list(map(ChainMap(*group.collect(own)).__getitem__, starts))
-        survived[name] = torch.tensor([flag for flags, _ in done for flag in flags])
-        seconds[name] = round(sum(took for _, took in done), 2)
-    return survived, seconds
+def _attack(
+    suite: Suite, name: str, samples: Samples, plan: AttackSettings, journal: _Journal, group: Group
+) -> tuple[Tensor, float]:
+    seen = samples.take(slice(plan.count(name, len(samples.labels))))
+    starts, own = range(0, len(seen.labels), plan.batch_size), {}
+    for first in track(starts[group.rank :: group.size], f"Evaluating {name}"):
+        batch = _batch(seen, slice(first, first + plan.batch_size), plan)
+        own[first] = journal.run(suite, name, batch, first)
+    digits, seconds = zip(*map(ChainMap(*group.collect(own)).get, starts), strict=True)
+    return from_digits("".join(digits)), round(sum(seconds), 2)
 
 
 def _batch(samples: Samples, rows: slice, plan: AttackSettings) -> Samples:
@@ -133,7 +120,7 @@ def _batch(samples: Samples, rows: slice, plan: AttackSettings) -> Samples:
 
 # %% ../../nbs/lib/evaluation/evaluate.ipynb #8cdb2718
 def evaluate(
-    model: nn.Module,
+    model: Callable[[Tensor], Any],
     images: Any,
     labels: Any,
     eps: float | str = "8/255",
@@ -141,6 +128,7 @@ def evaluate(
     *,
     source: nn.Module | None = None,
     cache_dir: str | Path | None = None,
+    keep_cache: bool = False,
     bounded: bool = True,
     group: Group = ALONE,
     **settings: Any,
@@ -148,56 +136,43 @@ def evaluate(
     """The accuracy of `model`, which maps images in [0, 1] to logits, under each attack.
 
     `settings` are the other fields of `AttackSettings`. A `source` model adds the attack
-    `transfer`. With a `cache_dir`, a killed evaluation resumes. `bounded=False` is for samples
-    that are not images. The processes of a `group` share the batches out.
+    `transfer`. With a `cache_dir`, a killed evaluation resumes, and with `keep_cache` a later one
+    reuses its work. `bounded=False` is for samples that are not images. The processes of a
+    `group` divide the batches among them.
     """
-    given = {"eps": eps, "attacks": attacks, **settings}
-    plan = AttackSettings(**read_all(given, parameters_of(AttackSettings)))
+    plan = read_settings(AttackSettings, {"eps": eps, "attacks": attacks, **settings})
     names = attack_names(plan.attacks) + (["transfer"] if source is not None else [])
-    threat, device = (
-        Threat(plan.eps, plan.norm, (0.0, 1.0) if bounded else None),
-        pick_device(plan.device),
-    )
-    if bounded:
-        check_budget("eps", plan.eps, plan.norm)
-
+    threat, device = Threat.of(plan.eps, plan.norm, bounded), pick_device(plan.device)
     with torch.inference_mode(False), torch.enable_grad(), seeded(plan.seed), ExitStack() as stack:
         stack.enter_context(naming_the_remedy(plan.batch_size))
-        samples = _checked(images, labels, bounded)
+        samples = checked_samples(images, labels, bounded)
+        samples = samples._replace(labels=samples.labels.cpu())
         check_attacks(names, plan.norm, shape := samples.images.shape[1:], bounded)
         if set(SLOW) & set(names):
             warn_of_absent_classes(samples.labels, plan.autoattack_size, "autoattack_size")
         every = math.ceil(len(samples.labels) / min(64, plan.batch_size))
         few = _batch(samples, slice(None, None, every), plan)
-        target = Target(stack.enter_context(borrowed(model, device)))
-        logits = checked_logits(target.model, few.images.clone())
-        if (largest := samples.labels.max()) >= (classes := logits.shape[1]):
-            raise InputError(f"The model gives {classes} logits, but there is a label {largest}.")
-        other = None if source is None else Target(stack.enter_context(borrowed(source, device)))
-        if other is not None:
-            checked_logits(other.model, few.images.clone(), classes)
-        suite = Suite(
-            target, threat, classes, plan.restarts, plan.seed, other, square_fits(plan.norm, shape)
-        )
-        found = (
-            list(probe(suite, *few, with_margin=not {"pgd20", "cw"} <= set(names))) if names else []
-        )
-
-        path = None
+        models = [
+            stack.enter_context(borrowed(m, device)) for m in (model, source) if m is not None
+        ]
+        logits = checked_logits(models[0], _batch(samples, slice(2), plan).images)
+        require_classes(samples.labels, classes := logits.shape[1])
+        if other := None if source is None else models[1]:
+            checked_logits(other, few.images, classes)
+        square, path = square_fits(plan.norm, shape), None
+        suite = Suite(models[0], threat, classes, plan.restarts, plan.seed, other, square)
+        found = list(probe(suite, *few, not {"pgd20", "cw"} <= set(names))) if names else []
         if cache_dir is not None:
-            weights = [v for m in (target, other) if m for v in m.state_dict().values()]
-            key = fingerprint(plan, logits, *samples, *weights)
+            key = fingerprint(logits, code_of(*models), *map(model_fingerprint, models))
             path = Path(cache_dir) / f"evaluation-{key}-{group.rank}.json"
-        journal = _Journal(path)
-        survived, seconds = _attack_all(suite, ["clean", *names], samples, plan, journal, group)
-    if path:
+        journal, survived, seconds = _Journal(path), {}, {}
+        for name in ("clean", *names):
+            survived[name], seconds[name] = _attack(suite, name, samples, plan, journal, group)
+    if path and not keep_cache:
         path.unlink(missing_ok=True)
-
-    found += compare(survived)
+    found += disagreements(survived)
     for warning in found:
         warnings.warn(warning, RobustnessWarning, stacklevel=2)
     if names:
         survived["worst"] = worst_case(survived)
-    record = {key: getattr(plan, key) for key in ("eps", "norm", "seed", "batch_size")}
-    record["attacks"] = {name: suite.stages(name) for name in names}
-    return Evaluation(survived, samples.labels, record, seconds, found)
+    return Evaluation(survived, samples.labels, plan.record(names, classes, shape), seconds, found)

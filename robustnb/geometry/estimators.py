@@ -10,16 +10,21 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 import torch
-from filelock import FileLock
 from torch import Tensor
 
 from ..data.dataset import as_floats
-from .bases import Bases, principal_basis, sampled_basis
-from .tangent import TangentSpaces, require_store
-from ..models.bottleneck import Autoencoder, reconstruction_error, train_autoencoder
+from robustnb.geometry.tangent import (
+    Bases,
+    TangentSpaces,
+    principal_basis,
+    require_store,
+    sampled_basis,
+)
+from ..models.autoencoder import Autoencoder, reconstruction_error, train_autoencoder
 from ..runtime.device import require_memory
 from ..runtime.errors import InputError
-from ..runtime.files import fingerprint, read_tensors, write_tensors
+from ..runtime.files import cached, locked
+from ..runtime.fingerprints import fingerprint
 from ..runtime.progress import say, track
 from ..runtime.randomness import seeded
 
@@ -52,22 +57,23 @@ def check_estimator(images: Tensor, estimator: Estimator, dim: int) -> None:
 
 
 def cached_autoencoder(
-    images: Tensor, dim: int, steps: int, cache: Path
-) -> tuple[Autoencoder, Path]:
-    """The autoencoder of `images`, trained if need be, and the folder that it is kept in."""
-    folder = cache / f"tangent-{fingerprint(images, dim, steps)}"
-    folder.mkdir(parents=True, exist_ok=True)
-    with seeded("autoencoder"), FileLock(folder / ".lock"):
+    images: Tensor, dim: int, steps: int, cache: Path | None
+) -> tuple[Autoencoder, Path | None]:
+    """The autoencoder of `images`, trained if need be, and the folder in `cache` that keeps it."""
+    folder = cache and cache / f"tangent-{fingerprint(images, dim, steps)}"
+
+    def trained() -> dict[str, Tensor]:
+        train_autoencoder(autoencoder, images, steps)
+        return autoencoder.state_dict()
+
+    with seeded("autoencoder"), locked(folder):
         autoencoder = Autoencoder(images.shape[1:], dim).to(images.device)
-        if not (file := folder / "autoencoder.safetensors").exists():
-            train_autoencoder(autoencoder, images, steps)
-            write_tensors(file, autoencoder.state_dict())
-        autoencoder.load_state_dict(read_tensors(file))
+        autoencoder.load_state_dict(cached(folder and folder / "autoencoder.safetensors", trained))
     return autoencoder.eval(), folder
 
 
 def estimate_spaces(
-    images: Tensor, estimator: Estimator, dim: int, steps: int, cache: Path
+    images: Tensor, estimator: Estimator, dim: int, steps: int, cache: Path | None
 ) -> Spaces:
     """Tangent spaces of `dim` dimensions. An autoencoder is trained for `steps` batches."""
     check_estimator(images, estimator, dim)
@@ -76,7 +82,7 @@ def estimate_spaces(
             return principal_basis(images, dim)
     autoencoder, folder = cached_autoencoder(images, dim, steps, cache)
     error = reconstruction_error(autoencoder, images[:: len(images) // 2000 + 1])
-    say(f"Autoencoder with {dim} dimensions: RMS pixel error {error:.3f}. Cache: {folder}")
+    say(f"Autoencoder with {dim} dimensions: RMS pixel error {error:.3f}.")
     if estimator == "autoencoder":
         return TangentSpaces.fit(autoencoder.encoder, autoencoder.decoder, images, folder)
     with torch.no_grad():

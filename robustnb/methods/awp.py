@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .interface import AddOn, Step
-from ..models.network import buffers_kept
+from ..models.adapter import buffers_kept
 from ..runtime.options import option
 
 # %% ../../nbs/lib/methods/awp.ipynb #479dd864

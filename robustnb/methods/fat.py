@@ -12,8 +12,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..attacks.pgd import Attack
-from ..attacks.threat import gaussian
+from ..attacks.pgd import Attack, gaussian
 from .interface import Base, Step
 from ..models.network import Output
 from ..runtime.options import option

@@ -12,7 +12,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..geometry.volumes import unit_rows
+from ..geometry.gram import unit_rows
 from .interface import AddOn, Setup, Step
 from ..runtime.options import option
 

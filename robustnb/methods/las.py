@@ -16,14 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..attacks.objectives import kl_divergence, smoothed_cross_entropy
-from ..attacks.pgd import Attack, pgd
-from ..attacks.standard import pgd_examples
-from ..attacks.threat import per_sample
+from ..attacks.pgd import Attack, per_sample, pgd, pgd_examples
 from .awp import perturbed_weights
 from .helper import helper_network
 from .interface import AddOn, Setup, Step
 from .trades import TRADES
-from ..models.network import buffers_kept, frozen
+from ..models.adapter import buffers_kept, frozen
 from ..runtime.errors import InputError
 from ..runtime.options import option
 

@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..attacks.objectives import cross_entropy
-from ..attacks.pgd import Attack, pgd
-from ..attacks.threat import Threat
+from ..attacks.pgd import Attack, Threat, pgd
 from .interface import Base, Setup, Step
-from ..models.network import Output, frozen
+from ..models.adapter import frozen
+from ..models.network import Output
 from ..runtime.errors import InputError
 from ..runtime.options import option
 

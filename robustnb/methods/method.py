@@ -6,20 +6,21 @@
 __all__ = ['Method', 'example_step']
 
 # %% ../../nbs/lib/methods/method.ipynb #88bca779
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..attacks.pgd import pgd
-from ..attacks.threat import Threat
+from ..attacks.pgd import Threat, pgd
 from ..data.dataset import Samples
 from .interface import AddOn, Base, Part, Setup, Step
-from ..models.network import Network, frozen
+from ..models.adapter import frozen
+from ..models.network import Network
 from ..models.networks import mlp
+from ..runtime.errors import InputError
 from ..runtime.randomness import seeded, stream
 
 # %% ../../nbs/lib/methods/method.ipynb #c837cef4
@@ -54,28 +55,34 @@ class Method:
         step.notes["loss"] = total
         return total
 
-    def train_step(self, step: Step, descend: Callable[[Tensor], None]) -> None:
-        """All four stages. `descend` takes the optimiser's step on a loss."""
+    @contextmanager
+    def updating(self, step: Step) -> Iterator[None]:
+        """Run the first two stages, and give the block in which the last two take place."""
         for part in self.parts:
             part.before_step(step)
         self.perturb(step)
         with ExitStack() as stack:
             for addon in self.addons:
                 stack.enter_context(addon.around_update(step))
-            descend(self.loss(step))
+            yield
 
-    def _stateful(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
+        """The tensors, modules and optimisers of every part."""
         return {f"{p.name}.{key}": item for p in self.parts for key, item in p.state().items()}
+
+    def modules(self) -> list[nn.Module]:
+        """The parts' own networks."""
+        return [item for item in self.state().values() if isinstance(item, nn.Module)]
 
     def state_dict(self) -> dict[str, Any]:
         """The state of every part."""
-        return {
-            k: v if isinstance(v, Tensor) else v.state_dict() for k, v in self._stateful().items()
-        }
+        return {k: v if isinstance(v, Tensor) else v.state_dict() for k, v in self.state().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore `state_dict`, in place."""
-        for key, item in self._stateful().items():
+        if state.keys() != self.state().keys():
+            raise InputError(f"That is not the state of {'+'.join(self.names)}: it has {[*state]}.")
+        for key, item in self.state().items():
             if isinstance(item, Tensor):
                 item.detach().copy_(state[key])
             else:
@@ -85,26 +92,12 @@ class Method:
 def example_step(method: Method, progress: float = 1.0) -> Step:
     """Sixteen random 4x4 images in three classes, and a prepared `method` on a small MLP."""
     with seeded("example"):
-        clean, labels = torch.rand(16, 1, 4, 4), torch.arange(16) % 3
+        clean, labels = train = Samples(torch.rand(16, 1, 4, 4), torch.arange(16) % 3)
         network = Network(mlp((1, 4, 4), 3, (24, 24)), clean)
-        train = Samples(clean, labels)
         setup = Setup(
-            network,
-            train,
-            3,
-            Threat(0.1),
-            4,
-            0.05,
-            16,
-            0,
-            method.base,
-            method.names,
-            Path(),
-            pretrained=True,
+            network, train, 3, Threat(0.1), 4, 0.05, 16, 0, method.base, method.names, None
         )
         for part in method.parts:
-            part.check(setup)
-            part.prepare(setup)
-    return Step(
-        setup, clean, labels, clean, torch.arange(16), stream("example"), progress=progress, lr=0.1
-    )
+            part.prepare(setup := replace(setup, numbered=16))
+    rows, generator = torch.arange(16), stream("example")
+    return Step(setup, clean, labels, clean, rows, generator, progress=progress, lr=0.1)

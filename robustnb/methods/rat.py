@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..attacks.objectives import other_classes
-from ..attacks.threat import gaussian
+from ..attacks.pgd import gaussian
 from .interface import AddOn, Setup, Step
 from ..models.network import Output
 from ..runtime.options import option

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..attacks.objectives import Objective, kl_divergence
-from ..attacks.threat import gaussian
+from ..attacks.pgd import gaussian
 from .interface import Base, Step
 from ..runtime.options import option
 

@@ -16,12 +16,20 @@ import torch
 from torch import Tensor, nn
 
 from ..data.dataset import as_floats
-from .network import checked_logits, find_head, frozen
-from .networks import Normalise, mlp, small, vgg16
-from .resnets import preactresnet18, preactresnet18_tiny, wide_resnet
+from .adapter import checked_logits, frozen
+from .network import find_head
+from robustnb.models.networks import (
+    Normalise,
+    mlp,
+    preactresnet18,
+    preactresnet18_tiny,
+    small,
+    vgg16,
+    wide_resnet,
+)
 from .weights import fit_weights, read_weights
 from ..runtime.errors import InputError, choose
-from ..runtime.files import fingerprint, source_of
+from ..runtime.fingerprints import fingerprint, source_of
 from ..runtime.options import Parameter, comma_list, imported
 from ..runtime.progress import say
 

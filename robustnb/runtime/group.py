@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['T', 'ALONE', 'Group', 'join_group']
 
-# %% ../../nbs/lib/runtime/group.ipynb #965aa52c
+# %% ../../nbs/lib/runtime/group.ipynb #85517df7
 import atexit
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+# %% ../../nbs/lib/runtime/group.ipynb #bb069795
 T = TypeVar("T")
 
 # %% ../../nbs/lib/runtime/group.ipynb #5c4cfabf
@@ -58,7 +59,7 @@ class Group:
     rank: int = 0
     size: int = 1
 
-    def share_out(
+    def sharded(
         self, function: Callable[[Tensor], Sequence[Tensor]], batch: Tensor
     ) -> Sequence[Tensor]:
         """`function(batch)`, with each process computing its own rows."""

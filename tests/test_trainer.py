@@ -1,0 +1,210 @@
+"""`Trainer` in a user's own loop."""
+
+import pickle
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import convolutional, with_batchnorm
+from torch import nn, optim
+from torch.utils.data import DataLoader, TensorDataset
+
+import robustnb as rn
+from robustnb.runtime.randomness import stream
+
+FP32 = {"eps": 0.1, "precision": "fp32"}
+TEACHER = {"lbgat_teacher": "helpers:convolutional"}
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    return with_batchnorm()
+
+
+@pytest.fixture
+def batch(digits):
+    return digits.train.take(slice(32))
+
+
+def sgd(model):
+    return optim.SGD(model.parameters(), 0.1, 0.9)
+
+
+def test_at_is_the_textbook_loop(model, digits):
+    theirs, noise = deepcopy(model), stream(0, "method", 0)
+    trainer, optimiser = rn.Trainer(model, "at", sgd(model), **FP32), sgd(theirs)
+    for pixels, labels in DataLoader(TensorDataset(*digits.train.take(slice(70))), 32):
+        clean = pixels / 255
+        images = (clean + 0.1 * torch.empty_like(clean).uniform_(-1, 1, generator=noise)).clamp(
+            0, 1
+        )
+        for _ in range(10):
+            loss = F.cross_entropy(theirs.eval()(images.requires_grad_()), labels)
+            moved = images.detach() + 0.025 * torch.autograd.grad(loss, images)[0].sign()
+            images = moved.clamp(clean - 0.1, clean + 0.1).clamp(0, 1)
+        optimiser.zero_grad()
+        (loss := F.cross_entropy(theirs.train()(images), labels)).backward()
+        optimiser.step()
+        torch.testing.assert_close(trainer.step(pixels, labels)["loss"], loss)
+    torch.testing.assert_close(model.state_dict(), theirs.state_dict())
+
+
+KINDS = [k for k in vars(optim).values() if isinstance(k, type) and issubclass(k, optim.Optimizer)]
+
+
+@pytest.mark.parametrize("kind", [k for k in KINDS if k not in (optim.Optimizer, optim.SparseAdam)])
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_any_optimiser_and_scheduler(kind, model, batch):
+    weights = [w for w in model.parameters() if w.ndim == 2 or kind is not optim.Muon]
+    optimiser = kind(weights, lr=0.01, **({"max_iter": 3} if kind is optim.LBFGS else {}))
+    scheduler = optim.lr_scheduler.ExponentialLR(optimiser, 0.5)
+    trainer, before = (
+        rn.Trainer(model, "lbgat+awp", optimiser, steps=1, **FP32, **TEACHER),
+        deepcopy(model),
+    )
+    teachers = []
+    for rate in (0.01, 0.005):
+        assert trainer.step(*batch)["loss"].isfinite()
+        assert trainer.optimisers[1].param_groups[0]["lr"] == rate
+        teachers.append(trainer.method.base.parameters()[0].detach().clone())
+        scheduler.step()
+    assert not torch.equal(*teachers) and not torch.allclose(model[4].weight, before[4].weight)
+    assert len(optimiser.param_groups) == 1 and optimiser.param_groups[0]["params"] == weights
+
+
+def test_it_leaves_no_trace_but_the_weights(model, batch, digits, capfd):
+    def everything():
+        layers = [(set(vars(m)), m.training, len(m._forward_pre_hooks)) for m in model.modules()]
+        weights = [(w.requires_grad, w.stride()) for w in model.parameters()]
+        return layers, weights, torch.get_rng_state().tolist(), list(Path().iterdir())
+
+    before, few = (model.eval(), everything())[1], digits.train.take(slice(64))
+    tart = {"tart_tangent": "autoencoder", "tart_fit_steps": 5, "sample": few, "size": 64}
+    trainer = rn.Trainer(model, "lbgat+awp+sd+tart", sgd(model), **FP32, **tart, **TEACHER)
+    with torch.no_grad():
+        notes = trainer.step(*batch, torch.arange(32))
+    assert everything() == before and capfd.readouterr() == ("", "")
+    assert model[1].running_mean.any() and not any(note.requires_grad for note in notes.values())
+    assert b"robustnb" not in pickle.dumps(model)
+
+
+def test_a_layer_that_the_user_put_in_eval_mode_stays_so(model, batch):
+    model[1].eval()
+    rn.Trainer(model, "trades", sgd(model), **FP32).step(*batch)
+    assert not model[1].running_mean.any()
+
+
+def test_a_hook_that_is_added_later_sees_the_real_layer(model, batch):
+    trainer, seen = rn.Trainer(model, "at", sgd(model), steps=1, **FP32), []
+    trainer.step(*batch)
+    expected = deepcopy(model[0])
+    model[0].register_forward_hook(
+        lambda _, x, y: seen.append(torch.allclose(y, expected(*x), atol=1e-6))
+    )
+    trainer.step(*batch)
+    assert seen == [True, True]
+
+
+def test_a_model_that_was_compiled_and_run_before_still_gives_its_features(
+    model, batch, monkeypatch
+):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    compiled, theirs = torch.compile(model), deepcopy(model)
+    compiled(batch.images / 255), theirs(batch.images / 255)
+    notes = [rn.Trainer(m, "clean+sd", sgd(m), **FP32).step(*batch) for m in (compiled, theirs)]
+    torch.testing.assert_close(*notes)
+
+
+def test_defaults(model, batch):
+    def settings(method, **given):
+        return rn.Trainer(model, method, sgd(model), **given).settings
+
+    assert [settings(m).steps for m in ("at", "gairat", "fat", "fs+sd")] == [10, 10, 10, 1]
+    assert (settings("at").eps, settings("at", norm="l2").eps) == (8 / 255, 128 / 255)
+    assert rn.Trainer(model, "trades+awp", sgd(model)).method.addons[0].gamma == 0.005
+
+
+@pytest.mark.parametrize(("total_steps", "moved"), [(None, True), (100, False)])
+def test_total_steps_drives_warm_ups(total_steps, moved, model, batch):
+    found = []
+    for method in ("trades", "trades+awp"):
+        own = deepcopy(model)
+        rn.Trainer(own, method, sgd(own), total_steps=total_steps, **FP32).step(*batch)
+        found.append(own[0].weight)
+    assert torch.equal(*found) != moved
+
+
+@dataclass
+class Visits(rn.AddOn):
+    name = "visits"
+
+    def prepare(self, setup):
+        self.counts = torch.zeros(setup.size)
+
+    def before_step(self, step):
+        self.counts[step.indices] += 1
+
+
+@dataclass
+class Ledger(Visits):
+    """Written before `setup.size` existed."""
+
+    def prepare(self, setup):
+        self.counts = torch.zeros(len(setup.train.labels))
+
+
+@pytest.mark.parametrize("part", ["Visits", "Ledger"])
+def test_state_for_each_image_needs_size_and_indices(part, model, batch, digits):
+    def make(**given):
+        sample = digits.train.take(slice(100))
+        return rn.Trainer(
+            model, f"at+test_trainer:{part}", sgd(model), sample=sample, **FP32, **given
+        )
+
+    for given, indices in (({}, None), ({}, range(32)), ({"size": 100}, None)):
+        with pytest.raises(rn.InputError, match=r"size=N.*step\(images, labels, indices\)"):
+            make(**given).step(*batch, indices)
+    with pytest.raises(rn.InputError, match="below 100"):
+        make(size=100).step(*batch, range(70, 102))
+    (trainer := make(size=100)).step(*batch, range(10, 42))
+    assert trainer.method.addons[0].counts.nonzero()[:, 0].tolist() == list(range(10, 42))
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"epochs": 3}, "Unknown parameter 'epochs'"),
+        ({"sd_lambda": 1}, "belongs to sd"),
+        ({"eps": 8}, "Did you mean 8/255"),
+        ({"method": "at+tart", "tart_dim": 40}, r"40 directions to 32 images.*sample="),
+        ({"method": "at+tart", "tart_tangent": "autoencoder"}, "size=N"),
+        ({"method": "at+tart", "tart_tangent": "autoencoder", "size": 500}, "all of them"),
+        ({"optimiser": sgd(convolutional())}, "the model's own weights"),
+    ],
+)
+def test_what_is_missing_is_said(given, message, model, batch):
+    with pytest.raises(rn.InputError, match=message):
+        rn.Trainer(model, **{"method": "at", "optimiser": sgd(model)} | given).step(*batch)
+
+
+def test_every_batch_is_checked(model, batch):
+    trainer, (images, labels) = rn.Trainer(model, "at", sgd(model), **FP32), batch
+    trainer.step(images.numpy(), labels.int())
+    for wrong, message in (
+        ((images / 64 - 2, labels), "normalise inside the model"),
+        ((images, labels + 1), "there is a label 10"),
+        ((images, F.one_hot(labels)), "one label each"),
+    ):
+        with pytest.raises(rn.InputError, match=message):
+            trainer.step(*wrong)
+
+
+def test_vectors_and_double_precision():
+    model, points = nn.Linear(3, 2).double(), 5 * torch.randn(20, 3)
+    trainer = rn.Trainer(model, "at", sgd(model), eps=2, bounded=False)
+    assert trainer.step(points, torch.arange(20) % 2)["loss"] > 0
