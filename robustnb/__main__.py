@@ -13,9 +13,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import __version__
+from .data.load import DATASETS
+from .evaluation.suite import ATTACKS
 from .experiments.timing import BenchmarkSettings
-from .methods.catalogue import parse_method
+from .methods.catalogue import PARTS, parse_method
+from .methods.interface import AddOn
+from .models.build import NETWORKS
 from .runs.checkpoints import EvaluationSettings, evaluate_checkpoint
+from .runs.presets import PRESETS
 from .runs.run import load_run
 from .runs.settings import all_parameters
 from .runs.train import train
@@ -64,26 +69,30 @@ def _compare(**parameters: Any) -> None:
         sys.exit(1)
 
 
+def _list() -> None:
+    methods = {("+" if issubclass(p, AddOn) else "") + n: p.__doc__ for n, p in PARTS.items()}
+    models = {name: getattr(make, "func", make).__doc__ for name, make in NETWORKS.items()}
+    models |= {"narrow": "small, half as wide.", "medium": "small, twice as wide."}
+    models["wrn-DEPTH-WIDTH"] = "A wide ResNet, such as wrn-34-10."
+    kinds: dict[str, Any] = {
+        "Methods": methods,
+        "Models": models,
+        "Data sets": DATASETS,
+        "Presets": PRESETS,
+    }
+    for kind, entries in (kinds | {"Attacks": ATTACKS}).items():
+        say("\n".join([kind, *(f"  {name:<20} {text}" for name, text in entries.items())]))
+
+
 def _commands() -> dict[str, tuple[Callable[..., object], Mapping[str, Parameter], str]]:
     shared = {k: v for k, v in all_parameters().items() if k not in ("method", "seed", "run_dir")}
     return {
         "train": (train, all_parameters(), "Train a model and evaluate it, or resume that run."),
-        "evaluate": (
-            _evaluate,
-            parameters_of(EvaluationSettings),
-            "Attack a run, or anyone's weights.",
-        ),
-        "compare": (
-            _compare,
-            parameters_of(StudySettings) | shared,
-            "Train several methods and seeds, and write a report.",
-        ),
+        "evaluate": (_evaluate, parameters_of(EvaluationSettings), "Attack a run, or any weights."),
+        "compare": (_compare, parameters_of(StudySettings) | shared, "Compare methods over seeds."),
         "benchmark": (_benchmark, parameters_of(BenchmarkSettings), "Time methods and peers."),
-        "export": (
-            _export,
-            parameters_of(ExportSettings),
-            "Save a run's best model for torch.export.load.",
-        ),
+        "export": (_export, parameters_of(ExportSettings), "Save a run's model for torch.export."),
+        "list": (_list, {}, "Name the methods, models, data sets, presets and attacks."),
     }
 
 # %% ../nbs/lib/main.ipynb #3fdf1221

@@ -16,9 +16,10 @@ from typing import Any
 # %% ../nbs/lib/released.ipynb #8f0cf9af
 MOVED = {
     "analysis.free_vectors": "experiments.volume",
-    "data.toys": "experiments.toys",
+    "data.toys": "experiments.circles",
     "geometry.volumes": "geometry.gram",
     "models.bottleneck": "models.autoencoder",
+    "runtime.notebook": "runs.notebook",
     "study": "",
     "study.audit": "runs.checkpoints",
     "study.audit_report": "plots.evaluations",
@@ -58,6 +59,8 @@ class _Finder(Loader):
         if home := MOVED[module.__name__.partition(".")[2]]:
             names = vars(import_module(f"robustnb.{home}"))
             vars(module).update({k: v for k, v in names.items() if not k.startswith("_")})
+            if "Subject" in names:  # whose method `bound` is now a function
+                names["Subject"].bound = import_module("robustnb.experiments.bound").bound_of
             vars(module).update({old: names[new] for old, new in RENAMED.items() if new in names})
 
 

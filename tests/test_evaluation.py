@@ -124,7 +124,7 @@ MASKS = {
     "has random gradients": with_gradient(torch.randn_like),
     "NaN or infinite": with_gradient(lambda g: g * torch.nan),
     "misleading gradients": {"before": lambda x: x + 1e-3 * torch.sin(1e5 * x + 2)},
-    "no budget": with_gradient(torch.neg),
+    "no limit on epsilon": with_gradient(torch.neg),
 }
 
 
@@ -151,13 +151,13 @@ def test_the_worst_case_sees_through_a_cut_gradient(trained, digits):
 
 
 def test_pgd_far_above_autoattack_is_flagged():
-    def standing(percent):
+    def robust(percent):
         return torch.arange(1000) < 10 * percent
 
     assert "gradient masking" in next(
-        disagreements({"pgd20": standing(70), "autoattack": standing(37)})
+        disagreements({"pgd20": robust(70), "autoattack": robust(37)})
     )
-    assert not list(disagreements({"pgd20": standing(55), "autoattack": standing(50)}))
+    assert not list(disagreements({"pgd20": robust(55), "autoattack": robust(50)}))
 
 
 @pytest.mark.parametrize("method", ["clean", "at", "trades"])

@@ -9,8 +9,8 @@ from helpers import tiny, weights
 
 import robustnb as rn
 from robustnb.methods import las as las_module
-from robustnb.methods.at import AT
 from robustnb.methods.bilateral import Bilateral
+from robustnb.methods.interface import AT
 from robustnb.methods.las import LAS
 from robustnb.methods.lat import LAT
 from robustnb.methods.method import Method, example_step

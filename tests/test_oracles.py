@@ -16,14 +16,13 @@ from torch import nn
 from robustnb.attacks.objectives import carlini_wagner, margins
 from robustnb.attacks.pgd import Threat, pgd
 from robustnb.data.dataset import Samples
-from robustnb.methods.at import AT
 from robustnb.methods.awp import AWP
 from robustnb.methods.bilateral import bilateral_targets
 from robustnb.methods.fat import FAT
 from robustnb.methods.fs import FS, transport_distance
 from robustnb.methods.gairat import GAIRAT, gairat_weights
-from robustnb.methods.interface import Setup, Step
-from robustnb.methods.las import budget_each
+from robustnb.methods.interface import AT, Setup, Step
+from robustnb.methods.las import eps_for_each
 from robustnb.methods.lbgat import lbgat_loss
 from robustnb.methods.mart import mart_loss
 from robustnb.methods.method import Method
@@ -231,7 +230,7 @@ def test_las_attack(start_at):
     step, _ = step_of(given, Method(AT()))
     start_at(given.start_noise)
     sizes = (given.eps_255.double() / 255, given.step_size_255.double() / 255)
-    budget_each(attack := AT().attack(step), *sizes, given.steps, most_steps=14)
+    eps_for_each(attack := AT().attack(step), *sizes, given.steps, most_steps=14)
     close(pgd(step.setup.network, step.clean, attack), expected.x_adv)
 
 

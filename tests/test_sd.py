@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from helpers import same_weights, tiny
 
 import robustnb as rn
-from robustnb.methods.at import AT
+from robustnb.methods.interface import AT
 from robustnb.methods.method import Method, example_step
 from robustnb.methods.sd import SD
 

@@ -19,7 +19,7 @@ from scipy.io import savemat
 from torchvision import datasets
 
 import robustnb as rn
-from robustnb.data.standard import OFFICIAL
+from robustnb.data.load import OFFICIAL
 
 PIXELS = np.random.default_rng(0).integers(256, size=(4, 3, 32, 32), dtype=np.uint8)
 

@@ -8,7 +8,7 @@ from torch import nn
 import robustnb as rn
 from robustnb.data.sources import Moves
 from robustnb.geometry import tangent
-from robustnb.methods.at import AT
+from robustnb.methods.interface import AT
 from robustnb.methods.method import Method, example_step
 from robustnb.methods.tart import TART
 from robustnb.models.autoencoder import Autoencoder

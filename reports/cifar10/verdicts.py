@@ -59,7 +59,7 @@ def main_measures(study: Study) -> list[dict[str, Any]]:
 
 def overfit_measures(study: Study) -> list[dict[str, Any]]:
     """The robust gap of each run's last checkpoint."""
-    train = plan(**study.configurations[0].parameters).trainer.setup.train
+    train = plan(**study.configurations[0].parameters).loop.source.samples
     sample = train.take(torch.randperm(len(train.labels), generator=stream("gap"))[:250])
     rows = []
     for (label, seed), run in study.finished.items():

@@ -24,7 +24,7 @@ def other_classes(scores: Tensor, labels: Tensor, fill: float = -torch.inf) -> T
 
 
 def margins(scores: Tensor, labels: Tensor) -> Tensor:
-    """The true class's score less the largest other score."""
+    """The true class's score minus the largest other score."""
     return scores.gather(1, labels[:, None])[:, 0] - other_classes(scores, labels).amax(1)
 
 

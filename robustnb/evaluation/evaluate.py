@@ -46,8 +46,8 @@ from ..runtime.randomness import seeded
 class AttackSettings:
     """How to evaluate."""
 
-    eps: float = option(8 / 255, "The attacker's budget, on pixels in [0, 1].", ge=0)
-    norm: Norm = option("linf", "The norm that the budget is in.")
+    eps: float = option(8 / 255, "The perturbation budget, on pixels in [0, 1].", ge=0)
+    norm: Norm = option("linf", "The norm that eps is in.")
     attacks: str = option(
         "pgd20,autoattack", "Any of fgsm, pgdN, cw, fab, square, autoattack, fast; or none."
     )

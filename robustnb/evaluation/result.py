@@ -17,13 +17,10 @@ from torch import Tensor
 
 # %% ../../nbs/lib/evaluation/result.ipynb #5dd1bac0
 def wilson_interval(successes: Tensor) -> tuple[float, float]:
-    """The 95% interval for the share of True in `successes`."""
-    count, z = len(successes), 1.959963984540054
-    share, pull = int(successes.sum()) / count, z**2 / count
-    radius = math.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    return max(0, (share + pull / 2 - radius) / (1 + pull)), min(
-        1, (share + pull / 2 + radius) / (1 + pull)
-    )
+    """The 95% interval for the fraction of True in `successes`."""
+    p, pull = int(successes.sum()) / len(successes), 1.959963984540054**2 / len(successes)
+    middle, radius = p + pull / 2, math.sqrt(pull * p * (1 - p) + pull**2 / 4)
+    return max(0, (middle - radius) / (1 + pull)), min(1, (middle + radius) / (1 + pull))
 
 # %% ../../nbs/lib/evaluation/result.ipynb #a5060838
 def worst_case(survived: dict[str, Tensor]) -> Tensor:

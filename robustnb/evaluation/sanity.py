@@ -64,11 +64,10 @@ def _gradient_faults(suite: Suite, clean: Tensor, labels: Tensor, steady: bool) 
         with torch.no_grad():
             moved = pgd(suite.target.output, clean, plan)
             harder = margins(suite.target(moved), labels) < margins(suite.target(clean), labels)
-        if (share := harder.float().mean()) < 0.8:
+        if (fraction := harder.float().mean()) < 0.8:
             yield (
                 "The model has misleading gradients: a small step along them makes only "
-                f"{share:.0%} "
-                "of the images tried harder to classify."
+                f"{fraction:.0%} of the images tried harder to classify."
             )
 
 
@@ -95,7 +94,7 @@ def probe(suite: Suite, clean: Tensor, labels: Tensor, with_margin: bool = True)
     yield from _gradient_faults(suite, clean, labels, steady)
     if suite.threat.bounds and (left := _unbounded_survivors(suite, clean, labels)) > 0.15:
         yield (
-            f"An attack with no budget leaves {left:.0%} of the images tried standing. That is "
+            f"An attack with no limit on epsilon fails on {left:.0%} of the images tried. That is "
             "gradient masking, unless the model always gives one answer."
         )
     if with_margin:
@@ -105,7 +104,7 @@ def probe(suite: Suite, clean: Tensor, labels: Tensor, with_margin: bool = True)
 
 # %% ../../nbs/lib/evaluation/sanity.ipynb #53cec8fe
 def _excess(stronger: Tensor, weaker: Tensor, limit: float) -> float:
-    """The share that `weaker` breaks and `stronger` does not, if clearly above `limit`."""
+    """The fraction that `weaker` breaks and `stronger` does not, if clearly above `limit`."""
     size = min(len(stronger), len(weaker))
     missed = stronger[:size] & ~weaker[:size]
     return float(missed.float().mean()) if wilson_interval(missed)[0] > limit else 0
@@ -125,8 +124,8 @@ def disagreements(survived: dict[str, Tensor]) -> Iterator[str]:
     }
     for name in iterative[-1:]:
         for other in (other for other in limits if other in survived):
-            if share := _excess(survived[name], survived[other], limits[other]):
+            if fraction := _excess(survived[name], survived[other], limits[other]):
                 yield (
-                    f"{other} breaks {share:.0%} of the images that it saw although {name} does "
+                    f"{other} breaks {fraction:.0%} of the images that it saw although {name} does "
                     "not. That is a sign of gradient masking: do not rank this model by PGD."
                 )

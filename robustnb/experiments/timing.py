@@ -70,7 +70,7 @@ def in_turns(
 
 # %% ../../nbs/lib/experiments/timing.ipynb #e2cc2213
 def profile(job: Callable[[], object], device: torch.device) -> tuple[pd.Series, int]:
-    """The share of `job`'s time in each operator, and the most bytes that it holds at once."""
+    """The fraction of `job`'s time in each operator, and the most bytes that it holds at once."""
     with torch.profiler.profile(profile_memory=True) as profiler:
         seconds(job, device)
     with tempfile.TemporaryDirectory() as folder:

@@ -35,7 +35,7 @@ def log_volume(z: Tensor, scale: float = 1, ridge: float = 1) -> Tensor:
 
 # %% ../../nbs/lib/geometry/gram.ipynb #b597d6a4
 def vdws(features: Tensor, labels: Tensor) -> Tensor:
-    """The whole log-volume less the mean log-volume of a class."""
+    """The whole log-volume minus the mean log-volume of a class."""
     z = unit_rows(features)
     return log_volume(z) - torch.stack([log_volume(z[labels == i]) for i in labels.unique()]).mean()
 

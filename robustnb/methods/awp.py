@@ -52,7 +52,7 @@ class AWP(AddOn):
     gamma: float = option(
         0.01, "Size of the move, relative to each weight tensor. On trades: 0.005.", ge=0
     )
-    warmup: float = option(0.0, "Share of the run without it. On trades: 0.045.", ge=0, le=1)
+    warmup: float = option(0.0, "Fraction of the run without it. On trades: 0.045.", ge=0, le=1)
 
     @classmethod
     def defaults(cls, names: tuple[str, ...]) -> dict[str, float]:

@@ -12,14 +12,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from .at import AT, Clean
 from .awp import AWP
 from .bilateral import Bilateral
 from .fat import FAT
 from .fs import FS
 from .gairat import GAIRAT
 from .gmd import GMD
-from .interface import AddOn, Base, Part
+from .interface import AT, AddOn, Base, Clean, Part
 from .las import LAS
 from .lat import LAT
 from .lbgat import LBGAT

@@ -26,7 +26,7 @@ class FAT(Base):
     tau: int | None = option(
         None, "Steps allowed after the first mistake. Unset: 0, then 1, then 2.", ge=0
     )
-    omega: float = option(0.001, "Deviation of the noise in each step.", ge=0)
+    omega: float = option(0.001, "Std of the noise in each step.", ge=0)
 
     @classmethod
     def defaults(cls, names: tuple[str, ...]) -> dict[str, int]:

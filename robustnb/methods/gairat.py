@@ -45,7 +45,7 @@ class GAIRAT(Base):
     name: ClassVar[str] = "gairat"
     lambda_: float = option(-1.0, "Bias of the weights: higher is more even.")
     weighting: Weighting = option("tanh", "The function from step count to weight.")
-    warmup: float = option(59 / 120, "Share of the run with equal weights.", ge=0, le=1)
+    warmup: float = option(59 / 120, "Fraction of the run with equal weights.", ge=0, le=1)
 
     @classmethod
     def defaults(cls, names: tuple[str, ...]) -> dict[str, int]:

@@ -21,12 +21,12 @@ from ..models.network import Output
 from ..runtime.errors import InputError
 from ..runtime.options import option
 
-# %% ../../nbs/lib/methods/lat.ipynb #8468a6cd
-def latent_threat(hidden: Tensor, share: float) -> Threat:
-    """An l-infinity ball of `share` of each channel's range, within that range."""
+# %% ../../nbs/lib/methods/lat.ipynb #80baaf6d
+def latent_threat(hidden: Tensor, fraction: float) -> Threat:
+    """An l-infinity ball of `fraction` of each channel's range, within that range."""
     axes = [axis for axis in range(hidden.ndim) if axis != 1]
     low, high = hidden.amin(axes, keepdim=True), hidden.amax(axes, keepdim=True)
-    return Threat(share * (high - low), bounds=(low, high))
+    return Threat(fraction * (high - low), bounds=(low, high))
 
 
 @dataclass
@@ -38,7 +38,7 @@ class LAT(Base):
         None, "How many of the model's layers are the bottom. Unset: all but three.", ge=1
     )
     steps: int = option(5, "Steps of the latent attack.", ge=1)
-    eps: float = option(8 / 255, "Its budget, as a share of each channel's range.", gt=0, lt=1)
+    eps: float = option(8 / 255, "Its epsilon, as a fraction of each channel's range.", gt=0, lt=1)
 
     def _halves(self, setup: Setup) -> tuple[nn.Module, nn.Module]:
         if not isinstance(model := setup.network.model, nn.Sequential):

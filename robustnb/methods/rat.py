@@ -30,8 +30,8 @@ def _row_gradients(output: Output, labels: Tensor) -> Tensor:
 
 def _soft_labels(d: Tensor, labels: Tensor) -> Tensor:
     rho = 1 - 2 / len(d)
-    shares = other_classes((d - d.min() + 1e-30).expand(len(labels), -1), labels, 0)
-    return (rho * shares / shares.sum(1, keepdim=True)).scatter(1, labels[:, None], 1 - rho)
+    ratios = other_classes((d - d.min() + 1e-30).expand(len(labels), -1), labels, 0)
+    return (rho * ratios / ratios.sum(1, keepdim=True)).scatter(1, labels[:, None], 1 - rho)
 
 
 def rat_terms(clean: Output, adversarial: Output, labels: Tensor) -> Tensor:
@@ -55,9 +55,9 @@ class RAT(AddOn):
     name: ClassVar[str] = "rat"
     bases: ClassVar[tuple[str, ...]] = ("at", "trades")
     alpha: float = option(
-        0.2, "Share of the cross-entropy that the Taylor terms replace.", ge=0, le=1
+        0.2, "Fraction of the cross-entropy that the Taylor terms replace.", ge=0, le=1
     )
-    noise: float = option(1e-4, "Deviation of the noise on convolution kernels. With awp: 0.", ge=0)
+    noise: float = option(1e-4, "Std of the noise on convolution kernels. With awp: 0.", ge=0)
 
     @classmethod
     def defaults(cls, names: tuple[str, ...]) -> dict[str, float]:

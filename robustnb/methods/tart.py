@@ -46,7 +46,9 @@ class TART(AddOn):
     decide_after: int | None = option(
         None, "Choose after this many attack steps. Unset: after all.", ge=1
     )
-    share: float = option(0.5, "Share of a batch taken from each end of the ranking.", gt=0, le=0.5)
+    share: float = option(
+        0.5, "Fraction of a batch taken from each end of the ranking.", gt=0, le=0.5
+    )
 
     def check(self, setup: Setup) -> None:
         if self.decide_after is not None and self.decide_after > setup.steps:

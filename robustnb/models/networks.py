@@ -16,7 +16,7 @@ from ..runtime.errors import InputError
 
 # %% ../../nbs/lib/models/networks.ipynb #d668c2bf
 class Normalise(nn.Module):
-    """Subtract a mean and divide by a deviation, channel by channel."""
+    """Subtract a mean and divide by a std, channel by channel."""
 
     mean: Tensor
     std: Tensor

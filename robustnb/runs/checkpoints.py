@@ -36,7 +36,7 @@ from ..runtime.progress import say
 # %% ../../nbs/lib/runs/checkpoints.ipynb #069a8f55
 @dataclass(frozen=True)
 class EvaluationSettings(AttackSettings):
-    """What to attack, on which images. A run brings its own data, model, budget and norm."""
+    """What to attack, on which images. A run brings its own data, model, eps and norm."""
 
     run_dir: str | None = option(None, "A run folder. Or give model, weights and dataset.")
     checkpoint: Literal["best", "last"] = option("best", "Which of the run's models.")
@@ -45,7 +45,7 @@ class EvaluationSettings(AttackSettings):
     mean: str | None = option(
         None, "Comma-separated channel means, if the model expects normalised input."
     )
-    std: str | None = option(None, "The deviations that go with mean.")
+    std: str | None = option(None, "The standard deviations that go with mean.")
     dataset: str | None = option(None, "A standard name, or a path.")
     data_dir: str | None = option(None, "Where standard data sets are.")
     image_size: str | None = option(None, "Resize the images to 32, or to 24x32.")
@@ -58,7 +58,7 @@ class EvaluationSettings(AttackSettings):
         None, "For a transfer attack: a second run folder, or package.module:function."
     )
     budgets: str | None = option(
-        None, "Comma-separated budgets for a curve of PGD-20 and CW accuracy."
+        None, "Comma-separated epsilons for a curve of PGD-20 and CW accuracy."
     )
     cache_dir: str | None = option(
         None, "Where a killed evaluation keeps its progress. Unset: runs/cache."
@@ -75,7 +75,7 @@ class CheckpointEvaluation:
     data: Dataset
     samples: Samples
     result: Evaluation
-    curve: pd.DataFrame  # accuracy, with a row for each budget
+    curve: pd.DataFrame  # accuracy, with a row for each epsilon
 
     @property
     def threat(self) -> Threat:
@@ -150,7 +150,7 @@ def evaluate_checkpoint(**parameters: Any) -> CheckpointEvaluation:
     """Evaluate what the fields of `EvaluationSettings` describe, and say the result."""
     given = read_all(parameters, parameters_of(EvaluationSettings))
     names = attack_names(given.get("attacks", EvaluationSettings.attacks))
-    budget = Parameter("A budget in budgets", float, limits={"ge": 0})
+    budget = Parameter("An epsilon in budgets", float, limits={"ge": 0})
     budgets = sorted({budget.read(text) for text in comma_list(given.get("budgets", ""))})
     plan, model, data = _from_run(given) if "run_dir" in given else _from_weights(given)
     check_attacks(names, plan.norm, data.test_images.shape[1:], data.bounded)

@@ -97,6 +97,6 @@ def default_folder(home: Path, config: Mapping[str, Any]) -> Path:
             if not changes.keys() - (
                 () if asked or theirs["precision"] == "fp16" else ["precision"]
             ):
-                elsewhere = any(theirs[name] != ours[name] for name in ("attacks", "eval_size"))
+                elsewhere = any(theirs.get(name) != ours.get(name) for name in EVALUATION)
                 found.append((bool(changes), elsewhere, not (path / "results.json").exists(), path))
     return min(found)[-1] if found else home / f"{stem}{fingerprint(identity(config))[:8]}"

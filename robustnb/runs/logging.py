@@ -62,7 +62,7 @@ def expected_time(config: Mapping[str, Any], step: float, steps_left: int, runs_
         )
     then = f", then roughly {duration(attacks)} to evaluate each checkpoint" if attacks else ""
     rest = duration(runs_after * (settings.epochs * batches * step + attacks))
-    study = f" The {runs_after} runs after it: about {rest} for one worker." if runs_after else ""
+    study = f" The rest of the study: about {rest} for one worker." if runs_after else ""
     return f"Expected time: {duration(steps_left * step)} of training{then}.{study}"
 
 # %% ../../nbs/lib/runs/logging.ipynb #9c0b6de7

@@ -56,14 +56,14 @@ class Settings(StepSettings, _Subject):
     mean: str | None = option(
         None, "Comma-separated channel means, for your own model if it expects normalised input."
     )
-    std: str | None = option(None, "The deviations that go with mean.")
+    std: str | None = option(None, "The standard deviations that go with mean.")
     epochs: int = option(7, "Passes over the training set.", ge=1)
     batch_size: int = option(
         128, "Images a step. An epoch's last, incomplete batch is left out.", ge=2
     )
     lr: float = option(0.2, "Highest learning rate of SGD.", gt=0)
     schedule: str = option(
-        "onecycle", "onecycle, constant, or SHARE:FACTOR pairs such as 0.5:0.1,0.75:0.01."
+        "onecycle", "onecycle, constant, or FRACTION:FACTOR pairs such as 0.5:0.1,0.75:0.01."
     )
     momentum: float = option(0.9, "Momentum of SGD.", ge=0, lt=1)
     nesterov: bool = option(True, "Whether the momentum is Nesterov's.")
@@ -77,7 +77,7 @@ class Settings(StepSettings, _Subject):
         "The final evaluation: any of fgsm, pgdN, cw, fab, square, autoattack, fast; or none.",
     )
     eval_eps: float | None = option(
-        None, "The budget of validation and evaluation. Unset: eps.", gt=0
+        None, "The epsilon of validation and evaluation. Unset: eps.", gt=0
     )
     eval_size: int | None = option(
         None, "Evaluate on the first so many test images. Unset: all.", ge=1

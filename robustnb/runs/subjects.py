@@ -16,11 +16,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..analysis.bound import Bound, bound, feature_lipschitz, loss_lipschitz
 from ..analysis.features import Snapshot, snapshot
 from ..data.dataset import Samples, as_floats, stratified_order
-from ..geometry.estimators import cached_autoencoder, default_dim
-from ..geometry.tangent import TangentSpaces, principal_basis
+from ..geometry.estimators import cached_autoencoder, default_dim, estimate_spaces
+from ..geometry.tangent import TangentSpaces
 from ..methods.tart import TART
 from ..models.network import Network
 from .notebook import shrunk_for_tests
@@ -30,7 +29,7 @@ from ..runtime.device import pick_device
 from ..runtime.errors import InputError, choose
 from ..runtime.options import comma_list
 from ..runtime.progress import track
-from ..runtime.randomness import seeded, stream
+from ..runtime.randomness import stream
 
 # %% ../../nbs/lib/runs/subjects.ipynb #317cabe4
 @dataclass(frozen=True)
@@ -45,24 +44,14 @@ class Subject:
     train: Snapshot
     test: Snapshot
 
-    def bound(self) -> Bound:
-        """Theorem 3.1 for this model."""
-        steepest = feature_lipschitz(
-            self.network, as_floats(self.test_images[:128]).to(pick_device())
-        )
-        return bound(
-            self.train, self.test, len(self.trained_on), loss_lipschitz(self.network), steepest
-        )
-
     def components(self, tangent: str = "pca") -> Tensor:
         """The tangential component of each test perturbation, by `pca` or `autoencoder`."""
         options, rows = self.run.config["settings"], torch.arange(len(self.test_images))
         dim = options.get("tart_dim") or default_dim(self.trained_on)
         if choose(tangent, ["pca", "autoencoder"], "tangent") == "pca":
-            with seeded("pca"):
-                return principal_basis(self.trained_on, dim).component(
-                    rows, self.test.perturbations
-                )
+            return estimate_spaces(self.trained_on, "pca", dim, 0, None).component(
+                rows, self.test.perturbations
+            )
         steps = options.get("tart_fit_steps", TART.fit_steps)
         autoencoder, _ = cached_autoencoder(self.trained_on, dim, steps, Path(options["cache_dir"]))
         spaces = TangentSpaces.fit(autoencoder.encoder, autoencoder.decoder, self.test_images)
@@ -136,7 +125,7 @@ def runs_to_analyse(
             names = " and ".join(f"{r.path} ({r.config['data']['name']})" for r in (runs[0], run))
             raise InputError(f"{names} were trained on different data, so they cannot be compared.")
         if run.threat != runs[0].threat:
-            raise InputError(f"{runs[0].path} and {run.path} are evaluated at different budgets.")
+            raise InputError(f"{runs[0].path} and {run.path} are evaluated at different epsilons.")
     for run in runs:
         run.known_data = runs[0].data(data_dir)
     methods, folders = Counter(r.settings.method for r in runs), Counter(r.path.name for r in runs)

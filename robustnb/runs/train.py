@@ -6,6 +6,7 @@
 __all__ = ['SAVE_EVERY', 'carry_out', 'checked_callbacks', 'train']
 
 # %% ../../nbs/lib/runs/train.ipynb #1ceb5b12
+import inspect
 import signal
 import threading
 import time
@@ -35,8 +36,10 @@ from .monitor import best_epoch, measure, training_warnings
 from .plan import Plan, plan
 from .results import finished_run, write_results
 from .run import Run
+from .settings import all_parameters
 from ..runtime.device import naming_the_remedy, synchronise
 from ..runtime.errors import InputError
+from ..runtime.options import Parameter
 from ..runtime.progress import duration, say
 from ..runtime.randomness import seeded
 
@@ -166,3 +169,15 @@ def train(*, callbacks: Sequence[Callback] = (), **parameters: Any) -> Run:
     """
     callbacks = checked_callbacks(callbacks)
     return carry_out(plan(**parameters), callbacks)
+
+# %% ../../nbs/lib/runs/train.ipynb #bd451e35
+def _document(function: Any, parameters: Mapping[str, Parameter]) -> None:
+    kind, signature = inspect.Parameter.KEYWORD_ONLY, inspect.signature(function)
+    listed = [inspect.Parameter(name, kind, default=None) for name in parameters]
+    function.__signature__ = signature.replace(parameters=[*listed, *signature.parameters.values()])
+    function.__doc__ = (function.__doc__ or "") + "".join(
+        f"\n    {name}: {p.help}" for name, p in parameters.items()
+    )
+
+
+_document(train, all_parameters())

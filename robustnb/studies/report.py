@@ -7,11 +7,16 @@ __all__ = ['latex_table', 'plot_tradeoff', 'plot_differences', 'plot_sensitivity
            'write_study']
 
 # %% ../../nbs/lib/studies/report.ipynb #490ad395
+import re
+from collections.abc import Mapping
+
 import pandas as pd
+import seaborn as sns
 from matplotlib.figure import Figure
 
 from ..attacks.pgd import eps_text
 from robustnb.plots.pages import (
+    FAST_NOTE,
     fill_in,
     machine_text,
     markdown_table,
@@ -19,68 +24,58 @@ from robustnb.plots.pages import (
     write_csv,
     write_figures,
 )
-from ..plots.style import BLUE, GREY, distinct_looks, literal, panels
+from ..plots.style import BLUE, GREY, legend_above, literal, looks, panels
 from ..runtime.files import write_text
 from .study import Study
 
-# %% ../../nbs/lib/studies/report.ipynb #d07d4c91
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "|": r"\textbar{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "[": "{[}",  # or the line break before it would read it as a length
-    "*": "{*}",
-    "\u00b1": r"$\pm$",
-} | {character: "\\" + character for character in "&%$#_{}"}
+# %% ../../nbs/lib/studies/report.ipynb #edde1843
+_WORDS = {
+    "\\": "backslash",
+    "~": "asciitilde",
+    "^": "asciicircum",
+    "|": "bar",
+    "<": "less",
+    ">": "greater",
+}
+_LATEX = {c: rf"\text{word}{{}}" for c, word in _WORDS.items()} | {c: "\\" + c for c in "&%$#_{}"}
+_LATEX |= {"[": "{[}", "*": "{*}", "\u00b1": r"$\pm$"}  # a line break would read the first two
 
 
 def latex_table(table: pd.DataFrame) -> str:
-    """A `tabular` that needs no package."""
-    flat = table.reset_index()
-    rows = [flat.columns, *flat.itertuples(index=False)]
-    head, *body = (
-        " & ".join(str(cell).translate(str.maketrans(_LATEX)) for cell in row) + r" \\"
-        for row in rows
-    )
-    columns = "l" + "r" * table.shape[1]
-    return "\n".join(
-        [
-            rf"\begin{{tabular}}{{{columns}}}",
-            r"\hline",
-            head,
-            r"\hline",
-            *body,
-            r"\hline",
-            r"\end{tabular}",
-            "",
-        ]
-    )
+    """A `tabular` that needs no package. pandas' own escaping misses `|`, `<`, `>`, `[` and `*`."""
 
-# %% ../../nbs/lib/studies/report.ipynb #cad195f2
-def plot_tradeoff(study: Study) -> Figure:
-    """Clean against worst-case test accuracy: each seed, and the mean."""
-    groups = study.runs.groupby("label", sort=False)
-    with panels(1, size=(6.4, 3.4)) as (figure, (axes,)):
-        looks = distinct_looks([label for label, _ in groups], linestyle="none")
-        for (_, rows), look in zip(groups, looks, strict=True):
-            clean, worst, label = 100 * rows.clean, 100 * rows.worst, look.pop("label")
-            axes.plot(clean, worst, fillstyle="none", **look)
-            axes.plot(clean.mean(), worst.mean(), markersize=8, label=label, **look)
-        axes.set(
-            xlabel="clean test accuracy (%)",
-            ylabel="worst-case test accuracy (%)",
-            title="Means, and single seeds (hollow)",
-        )
+    def escaped(cell: object) -> str:
+        return str(cell).translate(str.maketrans(_LATEX))
+
+    text = table.reset_index().map(escaped).rename(columns=escaped)
+    latex: str = text.to_latex(index=False, column_format="l" + "r" * table.shape[1])
+    return re.sub(r"(?m)^\\(top|mid|bottom)rule$", r"\\hline", latex)
+
+# %% ../../nbs/lib/studies/report.ipynb #c20348eb
+def plot_tradeoff(runs: pd.DataFrame, bases: Mapping[str, str]) -> Figure:
+    """Clean against worst-case accuracy, from runs.csv, with a line from each label's base."""
+    groups = (100 * runs.set_index("label")[["clean", "worst"]]).groupby("label", sort=False)
+    means, stds = groups.mean(), groups.std()
+    with panels(1, size=(7, 4.2)) as (figure, (axes,)):
+        for number, (label, look) in enumerate(looks(means.index).items(), 1):
+            x, y = means.loc[label]
+            if bases.get(label) in means.index:
+                axes.plot(*means.loc[[bases[label], label]].T.to_numpy(), ":", color=GREY, lw=0.8)
+            own = {"color": look["color"], "label": f"{number}  {look['label']}", "lw": 0.8}
+            axes.errorbar(x, y, *stds.loc[label][::-1], fmt="o", **own)
+            axes.annotate(
+                str(number), (x, y), (3, 3), textcoords="offset points", color=look["color"]
+            )
+        axes.set(xlabel="clean test accuracy (%)", ylabel="worst-case test accuracy (%)")
+        axes.set_title("Mean and std over the seeds. Dotted: from a method's base")
+        axes.set_aspect("equal", "datalim")
         figure.legend(loc="outside right upper")
     return figure
 
 
 def plot_differences(differences: pd.DataFrame) -> Figure:
     """The intervals in a table like `Study.differences()`, with a panel for each accuracy."""
-    table = differences.assign(pair=differences.index + " less " + differences.base)
+    table = differences.assign(pair=differences.index + " minus " + differences.base)
     pairs, groups = list(table.pair.unique()), table.groupby("accuracy", sort=False)
     with panels(len(groups), size=(4, 1 + 0.24 * len(pairs))) as (figure, axes):
         for panel, (name, rows) in zip(axes, groups, strict=True):
@@ -97,33 +92,40 @@ def plot_differences(differences: pd.DataFrame) -> Figure:
 
 def plot_sensitivity(study: Study, name: str) -> Figure:
     """Validation accuracy against one swept parameter, as in SD's Figure 11."""
-    runs = study.runs
-    lines: dict[str, dict[str, pd.DataFrame]] = {}
-    for c in (c for c in study.configurations if name in c.swept and c.label in set(runs.label)):
-        line = c.family + "".join(
-            f", {key}={value}" for key, value in c.swept.items() if key != name
-        )
-        lines.setdefault(line, {})[literal(str(c.swept[name]))] = runs[runs.label == c.label]
+    points = [
+        {"label": c.label, "value": literal(str(c.swept[name]))}
+        | {
+            "line": literal(
+                c.family + "".join(f", {k}={v}" for k, v in c.swept.items() if k != name)
+            )
+        }
+        for c in study.configurations
+        if name in c.swept
+    ]
+    table = pd.DataFrame(points).merge(study.runs, on="label")
     with panels(2, size=(3.6, 2.9)) as (figure, axes):
         for panel, column, title in zip(
             axes, ("val_clean", "val_robust"), ("clean", "PGD-10"), strict=True
         ):
-            for points, look in zip(lines.values(), distinct_looks(list(lines)), strict=True):
-                means, spreads = zip(
-                    *((100 * r[column].mean(), 100 * r[column].std()) for r in points.values()),
-                    strict=True,
-                )
-                panel.errorbar(list(points), means, spreads, capsize=2, **look)
-            panel.set(xlabel=name, ylabel=f"{title} validation accuracy (%)")
-        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+            style = {
+                "errorbar": "sd",
+                "palette": "colorblind",
+                "legend": panel is axes[0],
+                "lw": 1.4,
+            }
+            sns.pointplot(table, x="value", y=100 * table[column], hue="line", ax=panel, **style)
+            panel.set(xlabel=name, ylabel=f"{title} validation accuracy (%), with std")
+        legend_above(figure, axes[0])
     return figure
 
 
 def study_figures(study: Study) -> dict[str, Figure]:
     """Every figure that this study has."""
-    swept = dict.fromkeys(name for c in study.configurations for name in c.swept)
-    figures = {"tradeoff": plot_tradeoff(study)} if "worst" in study.measures else {}
-    if len(differences := study.differences()):
+    done, differences = {label for label, _ in study.finished}, study.differences()
+    swept = dict.fromkeys(name for c in study.configurations if c.label in done for name in c.swept)
+    bases = dict(differences.base.items()) if len(differences) else {}
+    figures = {"tradeoff": plot_tradeoff(study.runs, bases)} if "worst" in study.measures else {}
+    if len(differences):
         figures["differences"] = plot_differences(differences)
     return figures | {f"sensitivity-{name}": plot_sensitivity(study, name) for name in swept}
 
@@ -147,7 +149,7 @@ def _findings(study: Study) -> list[str]:
         f"{eps_text(float(run.threat.eps))} in {run.settings.norm}: {counts} images. Means and "
         "standard deviations over the seeds, for the checkpoint that was best on validation, and "
         f"for the last. Trained on {machines}. [runs.csv](runs.csv) has every run.",
-        *(["`fast` is robustnb's own cascade, not AutoAttack."] if "fast" in samples else []),
+        *[FAST_NOTE] * ("fast" in samples),
         markdown_table(study.summary()),
     ]
     if len(differences := study.differences()):
@@ -163,13 +165,9 @@ def _findings(study: Study) -> list[str]:
             "Choose a swept value here, and not in the tables above.",
             markdown_table(study.validation()),
         ]
-    warned = [
-        (key, warning) for key, r in study.finished.items() for warning in r.results["warnings"]
-    ]
-    sections += [
-        f"**Warning** for {markdown_text(label)}, seed {seed}. {markdown_text(w)}"
-        for (label, seed), w in warned
-    ]
+    for (label, seed), run in study.finished.items():
+        where = f"**Warning** for {markdown_text(label)}, seed {seed}. "
+        sections += [where + markdown_text(warning) for warning in run.results["warnings"]]
     return [*sections, write_figures(study.path, study_figures(study))]
 
 

@@ -89,11 +89,11 @@ def read_schedule(text: str) -> Callable[[float], float]:
     pairs = [pair.split(":") for pair in comma_list(text)]
     if any(len(pair) != 2 for pair in pairs):
         raise InputError(
-            f"schedule cannot be {text!r}: write SHARE:FACTOR pairs, such as 0.5:0.1,0.75:0.01."
+            f"schedule cannot be {text!r}: write FRACTION:FACTOR pairs, such as 0.5:0.1,0.75:0.01."
         )
-    share = Parameter("A share of the run in schedule", float, limits={"ge": 0, "le": 1})
+    fraction = Parameter("A fraction of the run in schedule", float, limits={"ge": 0, "le": 1})
     factor = Parameter("A factor in schedule", float, limits={"ge": 0})
-    changes = sorted((share.read(start), factor.read(value)) for start, value in pairs)
+    changes = sorted((fraction.read(start), factor.read(value)) for start, value in pairs)
     return lambda done: next((value for start, value in reversed(changes) if done >= start), 1)
 
 

@@ -1,0 +1,86 @@
+"""Run the notebooks at the top of nbs/, and store their outputs in them.
+
+Usage: python reports/book.py [PREFIX ...], such as `02 33`. With none, it runs them all, which
+needs CIFAR-10 and about two hours on one core. Runs that are already in runs/ are reused.
+"""
+
+import base64
+import io
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+import papermill
+from PIL import Image
+
+import robustnb as rn
+
+ROOT = Path(__file__).resolve().parents[1]
+OVERFIT = {method: f"runs/overfit-{method}" for method in ("at", "at+sd", "at+tart")}
+ANALYSED = {"runs": ",".join(OVERFIT.values()), "checkpoint": "last"}
+PARAMETERS: dict[str, dict[str, object]] = {
+    "03": {"dataset": "cifar10"},
+    "04": {"dataset": "cifar10"},
+    "10": {"dataset": "cifar10"},
+    "11": {"dataset": "cifar10", "base": "trades"},
+    "21": ANALYSED,
+    "22": {"epochs": 3, "attacks": "pgd20,cw"},
+    "30": ANALYSED,
+    "40": {"model": "small", "rounds": 5},
+}
+PROGRESS = re.compile(r"^[^:\n]+: \d+ of \d+, .* left\n", re.MULTILINE)
+
+
+def train_overfit() -> None:
+    """The runs that 21_analyse and 30_bound_terms look at."""
+    sizes = {"train_size": 2000, "val_size": 500, "eval_size": 1000, "epochs": 30}
+    recipe = {"dataset": "cifar10", "preset": "quick", "augment": False, "attacks": "pgd20"}
+    for method, folder in OVERFIT.items():
+        rn.train(method=method, run_dir=ROOT / folder, track_geometry=True, **sizes, **recipe)
+
+
+def with_a_palette(picture: str) -> str:
+    """A base64 PNG in 256 colours, which is a third of the size."""
+    image = Image.open(io.BytesIO(base64.b64decode(picture))).convert("RGB")
+    image.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=2).save(file := io.BytesIO(), "png")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def tidied(outputs: list[nbformat.NotebookNode]) -> list[nbformat.NotebookNode]:
+    """A cell's outputs, without this machine's paths, warnings or lines of progress."""
+    kept: list[nbformat.NotebookNode] = []
+    for output in outputs:
+        if output.output_type != "stream":
+            if "image/png" in output.data:
+                output.data["image/png"] = with_a_palette(output.data["image/png"])
+            kept.append(output)
+        elif output.name == "stdout":
+            if not kept or kept[-1].output_type != "stream":
+                kept.append(nbformat.v4.new_output("stream"))
+            kept[-1].text = PROGRESS.sub("", kept[-1].text + output.text).replace(f"{ROOT}/", "")
+    return [output for output in kept if output.get("text") != ""]
+
+
+def refresh(path: Path) -> None:
+    """Run one notebook. Its cells, and so its default parameters, stay as they are."""
+    if (parameters := PARAMETERS.get(path.name[:2])) is ANALYSED:
+        train_overfit()
+    with tempfile.TemporaryDirectory() as scratch:
+        done = papermill.execute_notebook(
+            path, Path(scratch, path.name), parameters, cwd=ROOT, progress_bar=False
+        )
+    outputs, notebook = {c.id: c.get("outputs") for c in done.cells}, nbformat.read(path, 4)
+    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+        cell.outputs = tidied(outputs.get(cell.id) or [])
+    nbformat.write(notebook, path)
+    subprocess.run(["nbdev_clean", "--fname", path], cwd=ROOT, check=True)
+
+
+if __name__ == "__main__":
+    for path in sorted(ROOT.glob("nbs/*.ipynb")):
+        if path.name.startswith(tuple(sys.argv[1:] or [""])):
+            print(path.name, flush=True)
+            refresh(path)
