@@ -4,16 +4,20 @@ DEVICE ?= cuda
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test install export check gpu-check
+.PHONY: run test test-all book install export check gpu-check
 
 run: $(INSTALLED)  ## Train AT + SD on the built-in digits; the plots are in out.ipynb.
 	papermill nbs/10_train_sd.ipynb out.ipynb --no-progress-bar
 
 # Both test runners start a process a core, so each process gets one thread.
-test: export OMP_NUM_THREADS = 1
-test: check  ## Every check.
+test test-all: export OMP_NUM_THREADS = 1
+test: SELECTED = not slow
+test test-all: check  ## Every check; `test` leaves out the tests marked slow.
 	nbdev_test
-	pytest -n auto --maxprocesses 8 --dist worksteal
+	pytest -n auto --maxprocesses 8 --dist worksteal -m "$(SELECTED)"
+
+book: $(INSTALLED)  ## Run the chapters, or CHAPTERS="02 33", and store their outputs.
+	python reports/book.py $(CHAPTERS)
 
 check: $(INSTALLED)  ## The export matches the notebooks; lint; types.
 	python .ci/export_in_sync.py

@@ -17,6 +17,6 @@ setup(
     packages=find_packages(include=["robustnb", "robustnb.*"]),
     package_data={"robustnb": ["py.typed"]},
     install_requires=project["requirements"].split(),
-    extras_require={"dev": project["dev_requirements"].split()},
+    extras_require={"tensorboard": ["tensorboard"], "dev": project["dev_requirements"].split()},
     entry_points={"nbdev": ["robustnb = robustnb._modidx:d"]},
 )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def sources(root: Path) -> dict[Path, bytes]:
-    files = [*root.glob("robustnb/**/*.py"), *root.glob("nbs/lib/**/*.ipynb")]
+    files = [*root.glob("robustnb/**/*.py"), *root.glob("nbs/**/*.ipynb")]
     return {
         f.relative_to(root): f.read_bytes() for f in files if ".ipynb_checkpoints" not in f.parts
     }

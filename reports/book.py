@@ -31,6 +31,7 @@ PARAMETERS: dict[str, dict[str, object]] = {
     "30": ANALYSED,
     "40": {"model": "small", "rounds": 5},
 }
+IN_README = {"02": "docs/sd.png", "04": "docs/tart.png"}  # each chapter's first picture
 PROGRESS = re.compile(r"^[^:\n]+: \d+ of \d+, .* left\n", re.MULTILINE)
 
 
@@ -76,6 +77,11 @@ def refresh(path: Path) -> None:
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         cell.outputs = tidied(outputs.get(cell.id) or [])
     nbformat.write(notebook, path)
+    if file := IN_README.get(path.name[:2]):
+        shown = (out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", []))
+        (ROOT / file).write_bytes(
+            base64.b64decode(next(d["image/png"] for d in shown if "image/png" in d))
+        )
     subprocess.run(["nbdev_clean", "--fname", path], cwd=ROOT, check=True)
 
 

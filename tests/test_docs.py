@@ -1,5 +1,6 @@
 """The manual says what the code does."""
 
+import json
 import re
 import runpy
 from pathlib import Path
@@ -7,11 +8,17 @@ from typing import Literal, get_args, get_origin
 
 import pandas as pd
 import pytest
+import torch
 from helpers import ROOT
 
+import robustnb as rn
+from robustnb.__main__ import main
 from robustnb.attacks.pgd import eps_text
+from robustnb.data.load import OFFICIAL
+from robustnb.evaluation.suite import SLOW
 from robustnb.experiments.timing import BenchmarkSettings
 from robustnb.methods import catalogue
+from robustnb.models.build import NETWORKS
 from robustnb.plots.pages import fill_in, markdown_table
 from robustnb.runs.checkpoints import EvaluationSettings
 from robustnb.runs.settings import Settings
@@ -28,9 +35,15 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_the_examples_run(name):
+def test_the_examples_run(name, digits):
     Path("example.py").write_text(EXAMPLES[name])
-    runpy.run_path("example.py", run_name="__main__")
+    torch.manual_seed(0)
+    found = runpy.run_path("example.py", run_name="__main__")
+    if name.startswith("README"):
+        assert len(EXAMPLES[name].splitlines()) < 10 and "trades+awp+sd" in EXAMPLES[name]
+        assert rn.evaluate(found["model"], *digits.test, 0.1, "pgd20").accuracy["worst"] > 0.7
+    else:
+        assert "assert " in EXAMPLES[name]
 
 
 def table_of(parameters):
@@ -74,7 +87,24 @@ def test_every_method_has_a_row():
     assert [part.name for part in catalogue.BUILT_IN if f"| [`{part.name}`]" not in text] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def prose(page):
+    if page.suffix == ".md":
+        return page.read_text()
+    cells = json.loads(page.read_text())["cells"]
+    return "\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "markdown")
+
+
+def test_links_lead_somewhere():
+    for page in [*PAGES, *ROOT.glob("nbs/**/[!.]*.ipynb")]:
+        links = re.findall(r"\]\((?!http|#)([^)#]+)", prose(page))
+        assert [link for link in links if not (page.parent / link).exists()] == [], page
+
+
+def test_list_names_everything(capsys):
+    assert main(["list"]) == 0
+    lines = [
+        line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines() if line[0] == " "
+    ]
+    described = {name.lstrip("+") for name, text in lines if text != "None"}
+    presets = {*get_args(parameters_of(Settings)["preset"].kind)} - {"auto"}
+    assert described >= {*catalogue.PARTS, *NETWORKS, "digits", *OFFICIAL, *presets, *SLOW, "fast"}

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,18 @@ def papermill(name, **parameters):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_it_is_stored_with_its_pictures_and_nothing_of_the_machine(path):
+    cells = json.loads(path.read_bytes())["cells"]
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    text = "".join(line for output in outputs for line in output.get("text", []))
+    assert (
+        not re.search(r"\s/\w+/|\d+ of \d+, .* left|it/s", text)
+        and path.stat().st_size < 500 * 1024
+    )
+
+
+@pytest.mark.parametrize("path", [p for p in NOTEBOOKS if p.name >= "10"], ids=lambda p: p.stem)
 def test_papermill_can_find_the_parameters(path):
     notebook = json.loads(path.read_bytes())
     (cell,) = [c for c in notebook["cells"] if "parameters" in c["metadata"].get("tags", [])]
@@ -58,6 +71,7 @@ def test_the_main_notebook():
     assert str(Path.cwd()) not in Path("report/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_misspelt_parameter_stops_the_notebook():
     done = papermill("11_train_tart", datset="cifar10")
     assert (

@@ -30,15 +30,14 @@ COMMON = {
 variants = {method: {"method": method} for method in METHODS}
 variants["at+tart, deciding after 1"] = {"method": "at+tart", "tart_decide_after": 1}
 variants["lat"] |= {"weights": sys.argv[1], "lr": 0.01, "lat_steps": 20}
-trainers, rows = {}, []
+loops, rows = {}, []
 for name, own in variants.items():
     one_step = name.startswith(("fs", "bilateral"))
-    trainers[name] = plan(**COMMON | own, steps=1 if one_step else 7).trainer
-    trainers[name].prepare()
+    loops[name] = plan(**COMMON | own, steps=1 if one_step else 7).loop
+    loops[name].trainer.prepare()
 for epoch in range(COMMON["epochs"]):
     rows += [
-        {"method": name, "epoch": epoch} | trainer.train_epoch(epoch)
-        for name, trainer in trainers.items()
+        {"method": name, "epoch": epoch} | loop.train_epoch(epoch) for name, loop in loops.items()
     ]
 
 epochs = pd.DataFrame(rows).set_index(["method", "epoch"])

@@ -40,7 +40,7 @@ with tempfile.TemporaryDirectory() as scratch:
             if method == "lat"
             else {}
         )
-        trainer = plan(
+        loop = plan(
             read_once,
             method=method,
             dataset=dataset,
@@ -50,14 +50,14 @@ with tempfile.TemporaryDirectory() as scratch:
             train_size=4,
             cache_dir=scratch,
             **own,
-        ).trainer
-        trainer.prepare()
-        settings, before = trainer.settings, next(trainer.model.parameters()).clone()
+        ).loop
+        loop.trainer.prepare()
+        settings, before = loop.settings, next(loop.model.parameters()).clone()
         # Late in the run, where warm-ups are over. LAS updates its strategy in the first step.
-        loss = trainer.train_epoch(0 if "las" in method else settings.epochs - 1)["base_loss"]
-        assert not torch.equal(before, next(trainer.model.parameters()))
+        loss = loop.train_epoch(0 if "las" in method else settings.epochs - 1)["base_loss"]
+        assert not torch.equal(before, next(loop.model.parameters()))
         if (method, dataset) == ("at", "cifar10"):
-            write_tensors(Path(scratch, "at.safetensors"), trainer.model.state_dict())
+            write_tensors(Path(scratch, "at.safetensors"), loop.model.state_dict())
         found.append(
             {
                 "method": method,

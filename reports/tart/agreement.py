@@ -66,5 +66,5 @@ for number, rows in enumerate(torch.randperm(len(train.labels)).split(128)[:4]):
 
 table = (100 * pd.DataFrame(agreement)).agg(["mean", "min", "max"]).T
 text = markdown_table(table.rename_axis("same half (%), by batch"), ".0f")
-fill_in(Path(__file__).with_name("tangent-spaces.md"), {"agreement": text})
+fill_in(Path(__file__).with_name("README.md"), {"agreement": text})
 write_figures(Path(__file__).parent, {"autoencoder": plot_tangents(run)})
