@@ -149,10 +149,8 @@ class TangentSpaces:
             if folder is not None:
                 _claim(folder, images, (encoder, decoder), decoded)
             for first in track(range(0, len(images), 512), "Fitting tangent spaces"):
-                rows, file = (
-                    slice(first, first + 512),
-                    folder and folder / f"{first:09}.safetensors",
-                )
+                rows = slice(first, first + 512)
+                file = folder and folder / f"{first:09}.safetensors"
                 shard = cached(file, partial(spaces._shard, encoder, images[rows]))
                 spaces.codes[rows], spaces.triangles[rows] = shard["codes"], shard["triangles"]
         return spaces

@@ -18,10 +18,8 @@ def _cifar_resnet18(channels: int, outputs: int, late_stride: bool) -> nn.Module
     from torchvision.models import resnet18
 
     network = resnet18(num_classes=outputs)
-    network.conv1, network.maxpool = (
-        nn.Conv2d(channels, 64, 3, padding=1, bias=False),
-        nn.Identity(),
-    )
+    network.conv1 = nn.Conv2d(channels, 64, 3, padding=1, bias=False)
+    network.maxpool = nn.Identity()
     if late_stride:
         network.layer2[0].conv1.stride = network.layer2[0].downsample[0].stride = (1, 1)
     return nn.Sequential(network)

@@ -30,10 +30,10 @@ from ..runtime.files import write_json, write_text
 # %% ../../nbs/lib/plots/evaluations.ipynb #91763c04
 def plot_accuracy(found: CheckpointEvaluation) -> Figure:
     """Each attack with its 95% interval, and up to 20 of the weakest classes."""
-    summary, classes = (
-        pd.DataFrame({k: found.result.summary()[k] for k in ("accuracy", "interval", "samples")}),
-        100 * found.by_class(),
+    summary = pd.DataFrame(
+        {k: found.result.summary()[k] for k in ("accuracy", "interval", "samples")}
     )
+    classes = 100 * found.by_class()
     weakest = classes.sort_values(headline := classes.columns[-1]).head(20)
     with panels(2, size=(4.2, max(2.8, 0.22 * len(weakest)))) as (figure, (attacks, each)):
         labels = [f"{name} (n = {count:,})" for name, count in summary.samples.items()]

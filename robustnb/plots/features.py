@@ -115,10 +115,8 @@ def plot_gap_by_epoch(runs: Mapping[str, Run], tracked: pd.DataFrame) -> Figure:
         for label, look in looks(runs).items():
             history, count = runs[label].history, runs[label].settings.val_size
             both = history[["train_robust", "val_robust"]]
-            gap, radius = (
-                -100 * both.diff(axis=1).val_robust,
-                196 * ((both * (1 - both)).sum(axis=1) / count) ** 0.5,
-            )
+            gap = -100 * both.diff(axis=1).val_robust
+            radius = 196 * ((both * (1 - both)).sum(axis=1) / count) ** 0.5
             over_epochs(axes[0], history.epoch, gap, **look)
             axes[0].fill_between(
                 history.epoch, gap - radius, gap + radius, color=look["color"], alpha=0.15, lw=0
@@ -141,10 +139,8 @@ def component_samples(subjects: Subjects, tangent: str = "pca") -> pd.DataFrame:
     """A row for each run and test image: its component, angle in degrees, and adversarial loss."""
     tables = []
     for label, subject in subjects.items():
-        component, length = (
-            subject.components(tangent),
-            subject.test.perturbations.flatten(1).norm(dim=1),
-        )
+        component = subject.components(tangent)
+        length = subject.test.perturbations.flatten(1).norm(dim=1)
         columns = {
             "component": component,
             "angle": (component / length).clamp(max=1).acos().rad2deg(),

@@ -171,10 +171,8 @@ _OPTIMISER = ("lr", "momentum", "nesterov", "weight_decay", "muon_lr", "muon_dec
 def _from_format_1(state: Mapping[str, Any], own: Sequence[Any]) -> dict[str, Any]:
     state = {**state, "steps_taken": 0, "generator": {}, "own_optimisers": []}
     for optimiser in own:
-        group, cut = (
-            state["optimiser"]["param_groups"][0],
-            -len(optimiser.param_groups[0]["params"]),
-        )
+        group = state["optimiser"]["param_groups"][0]
+        cut = -len(optimiser.param_groups[0]["params"])
         group["params"], moved = group["params"][:cut], group["params"][cut:]
         momenta = {n: state["optimiser"]["state"].pop(n, {}) for n in moved}
         state["own_optimisers"] = [{"state": momenta, "param_groups": [group | {"params": moved}]}]

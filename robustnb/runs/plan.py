@@ -70,10 +70,8 @@ def _record(
     prints["method's code"] = source_fingerprint(method)
     prints["code"], constants = code_of(model, *method)
     sizes = {"train": len(parts.train.labels), "validation": len(parts.validation.labels)}
-    sizes["test"], shape = (
-        len(data.test_labels[: values["eval_size"]]),
-        [*data.train_images.shape[1:]],
-    )
+    sizes["test"] = len(data.test_labels[: values["eval_size"]])
+    shape = [*data.train_images.shape[1:]]
     described = {
         "name": data.name,
         "classes": data.classes,

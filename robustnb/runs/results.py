@@ -24,10 +24,8 @@ def finished_run(folder: RunFolder) -> Run | None:
             return None
         run, data = load_run(folder.path), folder.config["data"]
         run.known_results = run.results
-        plan, found = (
-            Run(run.path, {**folder.config}).attack_settings(),
-            run.results["evaluation"]["best"],
-        )
+        plan = Run(run.path, {**folder.config}).attack_settings()
+        found = run.results["evaluation"]["best"]
         names = attack_names(plan.attacks)
         same = found["settings"] == plan.record(names, len(data["classes"]), data["shape"])
         counts = {name: plan.count(name, data["test"]) for name in ("clean", *names)}

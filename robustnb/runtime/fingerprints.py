@@ -59,10 +59,8 @@ def _nested(code: CodeType) -> list[CodeType]:
 def _named_by(function: Any) -> dict[str, Any]:
     """The globals, attributes of the user's modules, closed-over values and defaults."""
     names = {name for code in _nested(function.__code__) for name in code.co_names}
-    found, spaces = (
-        {"defaults": [function.__defaults__, function.__kwdefaults__]},
-        [function.__globals__],
-    )
+    found = {"defaults": [function.__defaults__, function.__kwdefaults__]}
+    spaces = [function.__globals__]
     for space in spaces:
         for name in names & space.keys():
             if not inspect.ismodule(value := space[name]):
