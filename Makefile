@@ -31,7 +31,7 @@ export: $(INSTALLED)  ## Format and clean the notebooks, then write robustnb/ fr
 	nbdev_clean
 	nbdev_export
 
-gpu-check: $(INSTALLED)  ## CUDA tests, benchmark and fast preset. DEVICE=cpu only tries the script.
+gpu-check: $(INSTALLED)  ## All that needs a real GPU, and a report. DEVICE=cpu only tries the script.
 	python reports/gpu/check.py $(DEVICE)
 
 install: $(INSTALLED)

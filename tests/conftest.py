@@ -14,8 +14,6 @@ torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
     shards = Path(os.environ.get("ROBUSTNB_DATA", "data"), "cifar10")
     if item.get_closest_marker("real_data") and not shards.is_dir():
         pytest.skip("needs the data sets under $ROBUSTNB_DATA")

@@ -3,6 +3,7 @@
 import importlib
 import json
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,15 @@ def test_a_runs_evaluation_is_stored_and_equals_a_direct_one(digits, monkeypatch
         torch.testing.assert_close(result.survived, direct.survived)
         assert result.by_class().equals(direct.by_class())
     assert contents(run.path) == before and rn.load_run(run.path).results == results
+
+
+def test_a_run_on_a_dataset_object_is_given_it_again(digits):
+    path = tiny(dataset=(mine := replace(digits, name="mine"))).path
+    with pytest.raises(rn.InputError, match="dataset=that_one"):
+        rn.load_run(path).evaluate("fgsm")
+    with pytest.raises(rn.InputError, match="has changed"):
+        rn.load_run(path, dataset=replace(mine, test_labels=9 - mine.test_labels)).evaluate("fgsm")
+    assert "fgsm" in rn.load_run(path, dataset=mine).evaluate("fgsm").accuracy
 
 
 def test_a_strengthened_attack_never_returns_its_old_figure(monkeypatch):
@@ -117,7 +127,8 @@ class Penalty(rn.AddOn):
 """
 TOOLS = """
 import torch
-WEIGHT = 0.01
+from argparse import Namespace
+WEIGHT, SCALES, EXTRA, SHAPE = 0.01, {"outer": 1.25}, Namespace(inner=1.75), torch.square
 
 def _flat(x):
     return x.flatten(1)
@@ -127,7 +138,7 @@ def prepared(x):
 
 @torch.enable_grad()
 def weighted(logits):
-    return WEIGHT * logits.square().mean()
+    return WEIGHT * SCALES["outer"] * SHAPE(EXTRA.inner * logits).mean()
 """
 
 
@@ -150,22 +161,29 @@ def edit(monkeypatch):
 OWN = {"model": "mine:net", "method": "at+mine:Penalty", "attacks": "fgsm"}
 
 
-@pytest.mark.parametrize("change", [("flatten(1)", "flatten(1) - 0.5"), ("square", "abs")])
+@pytest.mark.parametrize(
+    "change", [("flatten(1)", "flatten(1) - 0.5"), ("square", "abs"), (").mean", ").sum")]
+)
 def test_editing_a_function_that_is_called_makes_a_new_run(change, edit):
     first = tiny(**OWN)
     edit(*change)
     assert tiny(**OWN).path != first.path
     with pytest.raises(rn.InputError, match=r"code has changed.*another run_dir"):
         tiny(**OWN, run_dir=first.path)
-    edit("def prepared", "def unused(): pass\ndef prepared")
+    edit("def prepared", "def mean(): pass\ndef prepared")
     assert tiny(**OWN).path == first.path
 
 
-def test_editing_a_constant_is_remarked_on(edit, capsys):
+@pytest.mark.parametrize(
+    ("name", "value"), [("WEIGHT", "0.01"), ("outer", "1.25"), ("inner", "1.75")]
+)
+def test_editing_a_constant_is_remarked_on(name, value, edit, capsys):
     first = tiny(**OWN)
     assert tiny(**OWN).path == first.path and "code has changed" not in capsys.readouterr().out
-    edit("0.01", "0.5")
-    assert tiny(**OWN).path == first.path and "WEIGHT had another value" in capsys.readouterr().out
+    edit(value, "0.5")
+    assert tiny(**OWN).path == first.path and f"{name} had another" in capsys.readouterr().out
+    rn.compare(OWN["method"], "0", **TINY | {"model": OWN["model"], "attacks": "fgsm"})
+    assert f"{name} had another" in capsys.readouterr().out
 
 
 def test_no_stored_or_half_done_evaluation_outlives_an_edit(edit):

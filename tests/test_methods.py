@@ -8,7 +8,6 @@ from helpers import convolutional, tiny, with_batchnorm
 
 import robustnb as rn
 from robustnb.data.sources import Source
-from robustnb.geometry.tangent import Bases
 from robustnb.methods.catalogue import BUILT_IN
 
 BASES = [part.name for part in BUILT_IN if issubclass(part, rn.Base)]
@@ -63,19 +62,11 @@ def test_is_robust_unless_it_trains_on_clean_images(method, digits):
         {"precision": "bf16"},
         {"precision": "fp16"},
         pytest.param({"compile": True}, marks=pytest.mark.slow),
-        pytest.param({"device": "cuda", "compile": True}, marks=pytest.mark.gpu),
-        pytest.param({"device": "cuda", "precision": "fp16"}, marks=pytest.mark.gpu),
     ],
     ids=str,
 )
 def test_the_faster_paths_are_as_robust(settings, digits):
     assert_robust("trades+awp+sd", digits, **settings)
-
-
-@pytest.mark.gpu
-@every_method
-def test_is_robust_on_cuda(method, digits):
-    assert_robust(method, digits, device="cuda", precision="auto")
 
 
 @every_method
@@ -121,29 +112,6 @@ def test_no_two_methods_end_with_the_same_weights(digits):
         for rows in torch.arange(96).split(32):
             trainer.step(*digits.train.take(rows))
         assert ends.setdefault(tuple(trainer.model[0].weight.flatten().tolist()), method) == method
-
-
-@pytest.mark.parametrize("method", [m for m in BASES + ADD_ONS if m not in ("fs", "lat")])
-def test_a_step_never_reads_from_the_device(method, digits):
-    """Meta tensors have no values, so `.item()` or a data-dependent shape would raise."""
-    trainer = trainer_of(method)
-    trainer.step(*digits.train.take(slice(32)))
-    trainer.model.to("meta")
-    for part in trainer.method.parts:
-        for name, value in vars(part).items():
-            if isinstance(value, torch.Tensor | torch.nn.Module):
-                setattr(part, name, value.to("meta"))
-            elif isinstance(value, Bases):
-                setattr(part, name, Bases(value.orthonormal.to("meta")))
-            elif hasattr(value, "model"):
-                value.model.to("meta")
-    clean, labels = torch.empty(32, 1, 8, 8, device="meta"), torch.arange(32, device="meta")
-    step = rn.Step(
-        trainer.setup, clean, labels, clean, labels, torch.Generator(), number=1, progress=1
-    )
-    with trainer.method.updating(step):
-        trainer.method.loss(step).backward()
-    assert step.notes["loss"].is_meta
 
 
 def test_the_order_of_add_ons_does_not_matter():

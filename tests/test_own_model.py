@@ -78,10 +78,26 @@ def test_a_model_may_change_its_input_and_squeeze(digits):
     torch.testing.assert_close(*found)
 
 
+class Standardised(nn.Conv2d):
+    def forward(self, images):
+        mean = self.weight.view(len(self.weight), -1).mean(1)
+        return self._conv_forward(images, self.weight - mean.view(-1, 1, 1, 1), self.bias)
+
+
+def test_a_layer_may_view_its_own_weights():
+    layers = nn.Conv2d(1, 4, 3), Standardised(4, 4, 3), nn.Flatten(), nn.Linear(64, 10)
+    assert len(tiny(model=nn.Sequential(*layers)).history) == 2
+
+
 def test_frozen_layers_stay_frozen():
     model = with_batchnorm()
     model[:2].requires_grad_(False).eval()
-    trained = tiny(model=model).model
+    trained = (run := tiny(model=model)).model
+    assert (
+        len({run.path, tiny(model=model.train()).path, tiny(model=model.requires_grad_()).path})
+        == 3
+    )
+    model[:2].requires_grad_(False)
     torch.testing.assert_close(trained[:2].state_dict(), model[:2].state_dict(), rtol=0, atol=0)
     with pytest.raises(rn.InputError, match="nothing can be trained"):
         tiny(model=model.requires_grad_(False))

@@ -47,6 +47,7 @@ from robustnb.training.optimisers import read_schedule
         ({"model": "os:getcwd"}, "return an nn.Module"),
         ({"schedule": "60,90"}, "FRACTION:FACTOR"),
         ({"schedule": "60:0.1"}, "fraction of the run"),
+        ({"sync_batchnorm": True}, "needs CUDA"),
         ({"device": "gpu"}, "choose auto, cpu"),
         ({"train_size": 5000}, "has 1398 training images"),
         ({"val_size": 5000}, "can spare"),
@@ -127,6 +128,8 @@ def test_a_recipes_step_follows_the_users_budget(digits):
 def test_auto_is_paper_only_on_cuda_with_a_recipe(digits, monkeypatch):
     assert resolved(digits, preset="auto", device="cpu")["preset"] == "quick"
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
     cuda = {"preset": "auto", "device": "cuda", "precision": "bf16"}
     assert resolved(digits, **cuda)["preset"] == "paper"
     assert resolved(digits, **cuda, dataset="digits")["preset"] == "quick"

@@ -1,73 +1,117 @@
-"""Two processes under torchrun, with gloo on loopback, against one."""
+"""Several processes under torchrun, with gloo on loopback, against one."""
 
 import json
+import sys
+from contextlib import chdir
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
-from helpers import ROOT, TINY, python, same_weights, tiny, weights
+from helpers import ROOT, TINY, flags, python, same_weights, tiny, weights
+from two_processes import own_loop
 
 import robustnb as rn
+from robustnb.__main__ import main
 from robustnb.methods.catalogue import BUILT_IN
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="counts bytes in /proc")
 METHODS = [part.name if issubclass(part, rn.Base) else f"at+{part.name}" for part in BUILT_IN]
+METHODS += ["fat+sd+tart", "trades+las+scr", "trades+awp+sd+tart", "at+two_processes:Spread"]
 PLAIN = TINY | {
     "model": "helpers:convolutional",
     "train_size": 64,
     "augment": True,
     "eval_size": 99,
 }
-
-SCRIPT = """
-import json, os, signal, sys, torch, robustnb as rn
-from pathlib import Path
-rank, step = os.environ["RANK"], rn.Trainer.train_on
-def step_or_die(trainer, batch):
-    if (trainer.steps_taken, rank) == (die_at, "1"):
-        os.kill(os.getpid(), signal.SIGKILL)
-    return step(trainer, batch)
-rn.Trainer.train_on = step_or_die
-sys.modules["robustnb.runs.train"].SAVE_EVERY = 0
-for parameters in json.loads(sys.argv[1]):
-    die_at = parameters.pop("die_at", None)
-    if parameters.get("model") == "unseeded":  # differs from process to process
-        parameters["model"] = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
-    Path(f"last-{rank}").write_text(rn.train(**parameters).path.name)
-"""
+NORMED = TINY | {"method": "lbgat+sd", "model": "helpers:with_dropout", "train_size": 256}
+NORMED |= {"lbgat_teacher": "helpers:with_batchnorm", "epochs": 3}
+TRAFFIC = {
+    "small": ("own_loop", {"method": "at"}),
+    "large": ("own_loop", {"method": "at", "side": 64, "steps": 8}),
+}
 
 
-def torchrun(*runs):
-    Path("script.py").write_text(SCRIPT)
-    launch = "--nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
-    launch += " --local-addr=127.0.0.1"
-    command = ["-m", "torch.distributed.run", *launch.split(), "script.py", json.dumps(runs)]
-    return python(*command, GLOO_SOCKET_IFNAME="lo", PYTHONPATH=str(ROOT / "tests"))
+def torchrun(jobs, processes=2):
+    """The finished command, and what each process's jobs returned."""
+    launch = f"--nproc-per-node={processes} --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
+    script = ["--local-addr=127.0.0.1", ROOT / "tests/two_processes.py", json.dumps(jobs)]
+    done = python("-m", "torch.distributed.run", *launch.split(), *script, GLOO_SOCKET_IFNAME="lo")
+    return done, [json.loads(file.read_text()) for file in sorted(Path().glob("found-*.json"))]
 
 
-def test_two_processes_train_as_one_does_and_resume_exactly():
-    """One test, since each launch costs more than all of its runs."""
+def assert_only_gradients_are_sent(everyone):
+    ring = 2 * (len(everyone) - 1) / len(everyone)  # what an all-reduce sends, for each byte
+    for found in (own[name] for own in everyone for name in TRAFFIC):
+        print(
+            len(everyone), "processes:", found["sent"], "bytes for gradients of", found["gradients"]
+        )
+        assert found["sent"] == pytest.approx(ring * found["gradients"], abs=1500 * len(everyone))
+
+
+def test_two_processes_work_as_one_does():
+    """Many checks, since a launch costs more than all of its jobs."""
     own = {"lat": {"weights": str(tiny(**PLAIN).path)}, "lbgat": {"lbgat_teacher": PLAIN["model"]}}
-    own |= {"at+las": {"las_network": PLAIN["model"]}, "at": {"attacks": "pgd10"}}
-    own |= {"trades+awp+sd+tart": {"tart_decide_after": 1}}
-    runs = [PLAIN | {"method": m} | own.get(m, {}) for m in [*METHODS, "trades+awp+sd+tart"]]
-    normed = TINY | {"method": "lbgat+sd", "model": "helpers:with_dropout", "train_size": 256}
-    normed |= {"lbgat_teacher": "helpers:with_batchnorm", "epochs": 3}
+    own |= {
+        name: {"las_network": PLAIN["model"], "las_every": 2} for name in METHODS if "las" in name
+    }
+    own |= {"trades+awp+sd+tart": {"tart_decide_after": 1}, "at": {"attacks": "pgd10"}}
+    runs = {m: PLAIN | {"method": m} | own.get(m, {}) for m in METHODS}
+    study = ["compare", "--methods=at,at+sd", "--seeds=0,1", "--study-dir=study"]
+    study += flags(PLAIN | {"attacks": "fgsm"})
+    loops = ("trades+awp+sd+tart", "at+two_processes:Spread")
 
-    shared = [run | {"run_dir": f"two/{run['method']}"} for run in runs]
-    killed = torchrun(*shared, normed | {"run_dir": "broken", "die_at": 12})
-    assert killed.returncode != 0 and Path("broken/progress.pt").exists(), killed.stderr
-    for run in runs:
-        one, two = rn.train(**run), rn.load_run(f"two/{run['method']}")
+    jobs = {m: ("train", run | {"run_dir": f"two/{n}"}) for n, (m, run) in enumerate(runs.items())}
+    jobs |= {f"loop {method}": ("own_loop", {"method": method}) for method in loops}
+    jobs |= {
+        "study": ("command", {"line": study}),
+        "unseeded": ("train", TINY | {"model": "unseeded"}),
+    }
+    done, (first, second) = torchrun(jobs | TRAFFIC)
+    assert done.returncode == 0, done.stderr
+
+    Path("one").mkdir()
+    for number, (method, run) in enumerate(runs.items()):
+        one, two = rn.train(**run, run_dir=f"one/{number}"), rn.load_run(f"two/{number}")
         assert two.config["hardware"]["processes"] == 2
         torch.testing.assert_close(
-            weights(two.path), weights(one.path), atol=2e-5, rtol=0, msg=run["method"]
+            weights(two.path), weights(one.path), atol=2e-5, rtol=0, msg=method
         )
-        assert two.results["accuracy"]["last"] == pytest.approx(
-            one.results["accuracy"]["last"], abs=0.011
+        assert two.history.loss.tolist() == pytest.approx(one.history.loss.tolist(), abs=1e-4), (
+            method
         )
+        assert two.results["accuracy"]["last"] == pytest.approx(one.results["accuracy"]["last"])
+    assert two.history.rows.tolist() == [32, 32]
+    for method in loops:
+        assert first[f"loop {method}"]["weights"] == pytest.approx(
+            own_loop(method)["weights"], abs=1e-5
+        )
+    with chdir("one"):
+        assert main(study) == first["study"] == 0
+    tables = (
+        pd.read_csv(f"{home}/study/runs.csv").drop(columns="train_seconds") for home in (".", "one")
+    )
+    pd.testing.assert_frame_equal(*tables)
+    assert first["unseeded"] == second["unseeded"]
+    assert_only_gradients_are_sent([first, second])
 
-    both = [normed | {"run_dir": name} for name in ("broken", "whole")]
-    done = torchrun(*both, TINY | {"model": "unseeded"})
+
+@pytest.mark.slow
+def test_with_batchnorm_they_learn_as_well_and_resume_exactly():
+    killed, _ = torchrun({"broken": ("train", NORMED | {"run_dir": "broken", "die_at": 12})})
+    assert killed.returncode != 0 and Path("broken/progress.pt").exists(), killed.stderr
+    longer = TINY | {"train_size": None, "epochs": 3, "batch_size": 64, "attacks": "pgd10"}
+    jobs = {name: ("train", NORMED | {"run_dir": name}) for name in ("broken", "whole")}
+    done, _ = torchrun(jobs | {"longer": ("train", longer | {"run_dir": "two"})})
     assert done.returncode == 0, done.stderr
     assert same_weights("whole", "broken") and "Resuming after epoch 1 and 2 steps" in done.stdout
-    assert Path("last-0").read_text() == Path("last-1").read_text()
+    one, two = (run.results["accuracy"]["last"] for run in (rn.train(**longer), rn.load_run("two")))
+    print("one process:", one, "two:", two)
+    assert two == pytest.approx(one, abs=0.04) and two["pgd10"] > 0.75
+
+
+@pytest.mark.slow
+def test_four_processes_send_only_their_gradients():
+    done, everyone = torchrun(TRAFFIC, processes=4)
+    assert done.returncode == 0 and len(everyone) == 4, done.stderr
+    assert_only_gradients_are_sent(everyone)

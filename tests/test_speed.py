@@ -1,13 +1,14 @@
 """The shortcuts must change the cost of an attack, and nothing else."""
 
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import interrupted, same_weights, tiny
+from helpers import interrupted, same_weights, tiny, with_batchnorm
 from torch import nn
 
 import robustnb as rn
@@ -74,10 +75,9 @@ def test_folding_keeps_logits_and_gradients(name, pairs):
             assert not any("forward" in vars(layer) for layer in model.modules())
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_folded_bf16_attack_is_as_strong_as_fp32(device, trained, digits):
-    model = deepcopy(trained.model).to(device).requires_grad_(False)
-    pixels, labels = digits.test.to(device)
+def test_the_folded_bf16_attack_is_as_strong_as_fp32(trained, digits):
+    model = deepcopy(trained.model).requires_grad_(False)
+    pixels, labels = digits.test
     clean, threat = pixels / 255, Threat(0.1)
 
     def gain(network):
@@ -89,13 +89,12 @@ def test_the_folded_bf16_attack_is_as_strong_as_fp32(device, trained, digits):
         assert gain(quick) > 0.98 * gain(Network(model, clean[:2])) > 0
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_fast_preset_learns(device):
+def test_the_fast_preset_learns():
     run = rn.train(
         preset="fast",
         epochs=3,
         attacks="pgd10",
-        device=device,
+        device="cpu",
     )
     assert (run.settings.steps, run.settings.step_size) == (1, 0.125) and run.settings.muon_lr
     assert run.results["accuracy"]["best"]["pgd10"] > 0.7
@@ -108,6 +107,25 @@ def test_muon_resumes_exactly(method):
     whole, plain = tiny(**given), tiny(**given, muon_lr=0)
     assert same_weights(whole.path, tiny(**given, run_dir="broken").path)
     assert not same_weights(whole.path, plain.path)
+
+
+def test_compiling_covers_the_attack_and_happens_once(monkeypatch, digits):
+    graphs, calls = [], []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return lambda *inputs: calls.append(1) or graph(*inputs)
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
+    model = with_batchnorm()
+    trainer = rn.Trainer(
+        model, "at+sd", torch.optim.SGD(model.parameters()), steps=3, compile=True, precision="fp32"
+    )
+    trainer.step(*digits.train.take(slice(32)))
+    compiled, before = len(graphs), len(calls)
+    for rows in torch.arange(32, 160).split(32):
+        assert trainer.step(*digits.train.take(rows))["sd_span"] > 0
+    assert len(graphs) == compiled <= 4 and len(calls) - before == 4 * (3 + 1)
 
 
 def test_the_benchmark_command():

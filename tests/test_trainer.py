@@ -94,9 +94,50 @@ def test_it_leaves_no_trace_but_the_weights(model, batch, digits, capfd):
 
 
 def test_a_layer_that_the_user_put_in_eval_mode_stays_so(model, batch):
-    model[1].eval()
+    model.eval()[-1].train()
     rn.Trainer(model, "trades", sgd(model), **FP32).step(*batch)
     assert not model[1].running_mean.any()
+
+
+def test_the_callers_autocast_changes_nothing(model, batch):
+    ends = []
+    for around in (False, True):
+        own = deepcopy(model)
+        with torch.autocast("cpu", enabled=around):
+            rn.Trainer(own, "at+awp", sgd(own), steps=1, awp_gamma=0.2, precision="bf16").step(
+                *batch
+            )
+        ends.append(own.state_dict())
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
+
+
+class Telling(nn.Sequential):
+    def forward(self, images):
+        self.hidden = self[2](self[1](self[0](images)))
+        return self[6](self[5](self[4](self.hidden.flatten(1))))
+
+
+@pytest.mark.parametrize("how", ["attribute", "hook"])
+def test_an_add_on_can_read_the_users_own_layers_during_the_attack(how, model, batch):
+    model, seen = Telling(*model) if how == "attribute" else nn.Sequential(model[:3], model[3:]), {}
+    if how == "hook":
+        model[0].register_forward_hook(lambda layer, _, output: seen.update({layer: output}))
+
+    def read(_):
+        hidden = model.hidden if how == "attribute" else seen[model[0]]
+        hidden.register_hook(reached.append)
+        return hidden.mean()
+
+    @rn.register
+    class Reader(rn.AddOn):
+        name = "reader"
+
+        def adjust_attack(self, step, attack):
+            attack.objectives.append(read)
+
+    reached = []
+    rn.Trainer(model, "at+reader", sgd(model), steps=3, **FP32).step(*batch)
+    assert len(reached) == 3
 
 
 def test_a_hook_that_is_added_later_sees_the_real_layer(model, batch):
@@ -202,6 +243,17 @@ def test_every_batch_is_checked(model, batch):
     ):
         with pytest.raises(rn.InputError, match=message):
             trainer.step(*wrong)
+
+
+@pytest.mark.parametrize("change", [nn.Module.double, torch.jit.script])
+def test_models_in_float64_or_scripted(change, model, batch):
+    model = change(model)
+    method = "lbgat+awp+tart" + "+sd" * (change is nn.Module.double)
+    assert (
+        rn.Trainer(model, method, sgd(model), steps=1, lbgat_teacher="mlp")
+        .step(*batch)["loss"]
+        .isfinite()
+    )
 
 
 def test_vectors_and_double_precision():

@@ -127,6 +127,7 @@ class Attack:
     watchers: list[Watcher] = field(default_factory=list)
     narrow: Callable[[int, Tensor], Tensor | None] | None = None  # (step, iterate) -> rows
     jitter: Callable[[], Tensor] | None = None  # added to each step, before the projection
+    in_step: bool = False  # whether to go on when all have stopped, as other processes have not
 
 
 def input_gradient(value: Tensor, images: Tensor) -> Tensor:
@@ -164,8 +165,11 @@ def pgd(forward: Callable[[Tensor], Output], clean: Tensor, attack: Attack) -> T
         moved = ascent.mul_(attack.step_size).add_(images)
         moved = project(moved + attack.jitter() if attack.jitter else moved)
         images = moved if moving is None else moved.where(per_sample(moving, moved), images)
-        if moving is not None and moving.is_cpu and not len(rows := moving.nonzero()[:, 0]):
-            break
+        if moving is not None and moving.is_cpu:
+            if len(going_on := moving.nonzero()[:, 0]):
+                rows = going_on
+            elif not attack.in_step:
+                break
     return images
 
 # %% ../../nbs/01_adversarial_training.ipynb #2629e6a4
@@ -180,12 +184,14 @@ def pgd_examples(
     labels: Tensor,
     threat: Threat,
     steps: int,
-    generator: torch.Generator | None,
+    noise: torch.Generator | Tensor | None,
     objective: Callable[[Tensor], Objective] = cross_entropy,
     stop_early: bool = True,
 ) -> Tensor:
-    """PGD from a uniform start, or from the clean images if there is no generator."""
-    start = clean if generator is None else threat.clip(clean + threat.noise(clean, generator))
+    """PGD from the clean images plus any `noise`, which a generator draws uniformly."""
+    if noise is not None and not isinstance(noise, Tensor):
+        noise = threat.noise(clean, noise)
+    start = clean if noise is None else threat.clip(clean + noise)
     attack = Attack(threat, start, [objective(labels)], steps, evaluation_step(threat.eps, steps))
     if stop_early:
         attack.watchers.append(lambda _, output: output.logits.argmax(1) == labels)

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .dataset import Dataset, Samples, stratified_order
+from ..runtime.device import require_memory
 from ..runtime.errors import InputError
 from ..runtime.randomness import stream
 
@@ -83,6 +84,7 @@ def assemble(
     splits = {key: piece for key, piece in zip(sizes, pieces, strict=True) if len(piece.labels)}
     train = splits.pop("train", Samples(images[:0], labels[:0]))
     if not splits:
+        require_memory(images.nbytes, f"Splitting {name}", "Give it a test split.", copies=1.1)
         order = stratified_order(train.labels, stream(seed, "test"), proportional=True)
         held = max(1, len(order) // 5)
         train, splits["test"] = train.take(order[held:].sort().values), train.take(order[:held])

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..runtime.device import sent
 from ..runtime.errors import InputError
 from ..runtime.fingerprints import fingerprint
 from ..runtime.randomness import stream
@@ -30,7 +31,7 @@ class Samples(NamedTuple):
 
     def to(self, device: torch.device) -> "Samples":
         """The same samples on `device`."""
-        return Samples(self.images.to(device), self.labels.to(device))
+        return Samples(sent(self.images, device), sent(self.labels, device))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

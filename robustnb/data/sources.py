@@ -6,7 +6,7 @@
 __all__ = ['Moves', 'Batch', 'Source']
 
 # %% ../../nbs/lib/data/sources.ipynb #23fa8a4c
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .dataset import Samples, as_floats
+from ..runtime.device import sent
+from ..runtime.group import ALONE, Group
 from ..runtime.randomness import stream
 
 # %% ../../nbs/lib/data/sources.ipynb #dfbd7611
@@ -33,6 +35,12 @@ class Moves:
         offsets = torch.randint(-reach, reach + 1, (count, 2), generator=generator, device=device)
         mirrored = torch.rand(count, generator=generator, device=device) < 0.5
         return cls(reach, offsets if reach else None, mirrored if flip else None)
+
+    def of_rows(self, pick: Callable[[Tensor], Tensor]) -> "Moves":
+        """The moves of some of the images."""
+        return Moves(
+            self.reach, *(None if t is None else pick(t) for t in (self.offsets, self.mirrored))
+        )
 
     def apply(self, images: Tensor) -> Tensor:
         """The augmented images."""
@@ -72,21 +80,24 @@ class Batch(NamedTuple):
 class Source:
     """Shuffled and augmented batches of `samples`. An epoch's incomplete batch is left out."""
 
-    samples: Samples
+    samples: Samples  # batches are made on the labels' device; the images may be on the host
     batch_size: int
     seed: int = 0
     shift: int = 0
     flip: bool = False
+    shards: Group = ALONE  # each of these processes gets only its own rows
 
     def __len__(self) -> int:
         return len(self.samples.labels) // self.batch_size
 
     def epoch(self, number: int, first: int = 0) -> Iterator[Batch]:
         """The batches of an epoch, from the `first`. Both are counted from 0."""
-        images, labels = self.samples
+        (images, labels), own = self.samples, self.shards.own
         generator = stream(self.seed, "batches", number, device=labels.device)
         order = torch.randperm(len(labels), generator=generator, device=labels.device)
-        for index, rows in enumerate(order.split(self.batch_size)[: len(self)]):
-            moves = Moves.draw(len(rows), self.shift, self.flip, generator)
+        orders = (o.split(self.batch_size)[: len(self)] for o in (order, order.to(images.device)))
+        for index, (rows, stored) in enumerate(zip(*orders, strict=True)):
+            moves = Moves.draw(len(rows), self.shift, self.flip, generator).of_rows(own)
             if index >= first:
-                yield Batch(as_floats(moves.apply(images[rows])), labels[rows], rows, moves)
+                pixels = moves.apply(sent(images[own(stored)], labels.device))
+                yield Batch(as_floats(pixels), labels[own(rows)], own(rows), moves)

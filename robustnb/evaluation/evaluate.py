@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +32,9 @@ from robustnb.evaluation.sanity import (
     warn_of_absent_classes,
 )
 from .suite import SLOW, Suite, Target, attack_names, check_attacks, definition
-from ..models.adapter import buffers_kept, checked_logits, frozen
+from ..models.adapter import buffers_kept, checked_logits, frozen, moved
 from ..models.build import model_fingerprint
-from ..runtime.device import naming_the_remedy, pick_device
+from ..runtime.device import in_halves, pick_device, true_fp32
 from ..runtime.files import read_json, write_json
 from ..runtime.fingerprints import code_of, fingerprint
 from ..runtime.group import ALONE, Group
@@ -57,7 +58,7 @@ class AttackSettings:
     )
     batch_size: int = option(250, "Images attacked at once.", ge=1)
     seed: int = option(0, "Seed of the attacks.", ge=0)
-    device: str = option("auto", "cpu, cuda, cuda:N, or auto for CUDA where there is one.")
+    device: str = option("auto", "cpu, cuda, cuda:N, mps, or auto for CUDA where there is one.")
 
     def record(self, names: Sequence[str], classes: int, shape: Sequence[int]) -> dict[str, Any]:
         """What is stored with a result: the settings that decide it, and each attack's stages."""
@@ -79,9 +80,15 @@ def borrowed(model: Callable[[Tensor], Any], device: torch.device) -> Iterator[T
     """`model` frozen, in fp32 on `device`: a copy, if it is not so already."""
     target, here = Target(model), torch.empty(0, device=device).device
     tensors = [t for t in (*target.parameters(), *target.buffers()) if t.is_floating_point()]
-    if any(t.dtype != torch.float32 or t.device != here for t in tensors):
-        target = deepcopy(target).to(device, torch.float32)
-    with frozen(target), buffers_kept(target), torch.autocast(device.type, enabled=False):
+    wrapped = any(isinstance(module, nn.DataParallel) for module in target.modules())
+    if wrapped or any(t.dtype != torch.float32 or t.device != here for t in tensors):
+        target = Target(moved(deepcopy(target).float(), device))
+    with (
+        frozen(target),
+        buffers_kept(target),
+        torch.autocast(device.type, enabled=False),
+        true_fp32(),
+    ):
         yield target
 
 # %% ../../nbs/lib/evaluation/evaluate.ipynb #f65c759e
@@ -95,7 +102,7 @@ class _Journal:
         if key not in self.entries:
             began = time.perf_counter()
             with seeded(suite.seed, f"{name} {first}"):
-                robust = suite.survivors(name, *batch, first)
+                robust = in_halves(partial(suite.survivors, name, batch=first), *batch)
             self.entries[key] = [as_digits(robust), time.perf_counter() - began]
             if self.path and name != "clean":
                 write_json(self.path, self.entries)
@@ -112,6 +119,17 @@ def _attack(
         own[first] = journal.run(suite, name, batch, first)
     digits, seconds = zip(*map(ChainMap(*group.collect(own)).get, starts), strict=True)
     return from_digits("".join(digits)), round(sum(seconds), 2)
+
+
+def _probed(suite: Suite, few: Samples, with_margin: bool) -> list[str]:
+    found: dict[str, None] = {}
+
+    def look(images: Tensor, labels: Tensor) -> Tensor:
+        found.update(dict.fromkeys(list(probe(suite, images, labels, with_margin))))
+        return labels
+
+    in_halves(look, *few)
+    return list(found)
 
 
 def _batch(samples: Samples, rows: slice, plan: AttackSettings) -> Samples:
@@ -144,7 +162,6 @@ def evaluate(
     names = attack_names(plan.attacks) + (["transfer"] if source is not None else [])
     threat, device = Threat.of(plan.eps, plan.norm, bounded), pick_device(plan.device)
     with torch.inference_mode(False), torch.enable_grad(), seeded(plan.seed), ExitStack() as stack:
-        stack.enter_context(naming_the_remedy(plan.batch_size))
         samples = checked_samples(images, labels, bounded)
         samples = samples._replace(labels=samples.labels.cpu())
         check_attacks(names, plan.norm, shape := samples.images.shape[1:], bounded)
@@ -158,10 +175,10 @@ def evaluate(
         logits = checked_logits(models[0], _batch(samples, slice(2), plan).images)
         require_classes(samples.labels, classes := logits.shape[1])
         if other := None if source is None else models[1]:
-            checked_logits(other, few.images, classes)
+            checked_logits(other, few.images[:2], classes)
         square, path = square_fits(plan.norm, shape), None
         suite = Suite(models[0], threat, classes, plan.restarts, plan.seed, other, square)
-        found = list(probe(suite, *few, not {"pgd20", "cw"} <= set(names))) if names else []
+        found = _probed(suite, few, not {"pgd20", "cw"} <= set(names)) if names else []
         if cache_dir is not None:
             key = fingerprint(logits, code_of(*models), *map(model_fingerprint, models))
             path = Path(cache_dir) / f"evaluation-{key}-{group.rank}.json"

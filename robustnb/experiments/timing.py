@@ -44,7 +44,7 @@ class BenchmarkSettings:
     round_seconds: float = option(1.0, "The least time that at runs for in a round.", ge=0)
     batch_sizes: str = option("16,128", "Other batch sizes to time at with.")
     data_sizes: str = option("50000", "Other numbers of training images to time at with.")
-    device: str = option("auto", "cpu, cuda, cuda:N, or auto for CUDA where there is one.")
+    device: str = option("auto", "cpu, cuda, cuda:N, mps, or auto for CUDA where there is one.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "Ours. Peers use fp32.")
     report_dir: str | None = option(None, "Write the results and a plot there.")
 

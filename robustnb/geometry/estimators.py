@@ -50,10 +50,10 @@ def check_estimator(images: Tensor, estimator: Estimator, dim: int) -> None:
     if estimator != "pca" and images.ndim != 4:
         raise InputError("The autoencoder needs images. Set tart_tangent to pca.")
     if estimator == "autoencoder":
-        require_store(len(images), dim)
+        require_store(images, dim)
     elif estimator == "sampled":
         remedy = "Set tart_tangent to autoencoder, which gives the same components."
-        require_memory(4 * images.numel() * dim, "Algorithm 1's bases", remedy)
+        require_memory(4 * images.numel() * dim, "Algorithm 1's bases", remedy, images.device)
 
 
 def cached_autoencoder(

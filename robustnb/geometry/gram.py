@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..runtime.device import in_float64
 from ..runtime.errors import InputError
 
 # %% ../../nbs/lib/geometry/gram.ipynb #17e12ee9
@@ -19,7 +20,7 @@ def unit_rows(features: Tensor) -> Tensor:
     """One unit-length float64 row a sample. A row of zeros stays zero."""
     if features.ndim != 2 or not len(features):
         raise InputError(f"Features need one row a sample, not the shape {tuple(features.shape)}.")
-    return F.normalize(features.double(), dim=1)
+    return F.normalize(in_float64(features), dim=1)
 
 
 def log_pivots(matrix: Tensor, ridge: float) -> Tensor:
@@ -37,13 +38,14 @@ def log_volume(z: Tensor, scale: float = 1, ridge: float = 1) -> Tensor:
 def vdws(features: Tensor, labels: Tensor) -> Tensor:
     """The whole log-volume minus the mean log-volume of a class."""
     z = unit_rows(features)
+    labels = labels.to(z.device)
     return log_volume(z) - torch.stack([log_volume(z[labels == i]) for i in labels.unique()]).mean()
 
 # %% ../../nbs/lib/geometry/gram.ipynb #d99ce266
 def _compress(*sides: Tensor) -> tuple[Tensor, ...]:
     """For each side's unit rows Z, a short R with Z = Q R, where all sides share one Q."""
     widths = [side.shape[-1] for side in sides]
-    triangle = sides[0].new_empty(0, sum(widths), dtype=torch.float64)
+    triangle = in_float64(sides[0].new_empty(0, sum(widths)))
     for blocks in zip(*(side.detach().split(8192) for side in sides), strict=True):
         rows = torch.cat([unit_rows(block) for block in blocks], 1)
         triangle = torch.linalg.qr(torch.cat([triangle, rows]), mode="r").R

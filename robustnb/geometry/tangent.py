@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.dataset import as_floats
-from ..runtime.device import require_memory
+from ..runtime.device import in_float64, require_memory, true_fp32
 from ..runtime.errors import InputError
 from ..runtime.files import cached, locked, read_json, write_json
 from ..runtime.fingerprints import fingerprint
@@ -26,12 +26,12 @@ from ..runtime.progress import track
 # %% ../../nbs/03_tangent_spaces.ipynb #0557273f
 def whitener(bases: Tensor) -> Tensor:
     """For each (d, k) basis A, the upper triangular R with R^T R = pinv(A^T A)."""
-    wide = bases.double()
+    wide = in_float64(bases)
     values, vectors = torch.linalg.eigh(wide.mT @ wide)
     noise = max((100 * torch.finfo(bases.dtype).eps) ** 2, 1e-14) * values[..., -1:]
     scales = torch.where(values > noise, values.rsqrt(), 0)
     triangle: Tensor = torch.linalg.qr(scales[..., None] * vectors.mT, mode="r").R
-    return triangle.to(bases.dtype)
+    return triangle.to(bases)
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ def jacobian_basis(decoder: Decoder, codes: Tensor) -> Tensor:
 
 
 @torch.no_grad()
+@true_fp32()  # it subtracts images that are nearly equal
 def sampled_basis(decoder: Decoder, codes: Tensor, reach: float = 0.01, samples: int = 5) -> Tensor:
     """Algorithm 1, with `samples` points within `reach` of the code on each axis, as (N, d, k)."""
     count, dim = codes.flatten(1).shape
@@ -83,17 +84,16 @@ def sampled_basis(decoder: Decoder, codes: Tensor, reach: float = 0.01, samples:
 def principal_basis(images: Tensor, dim: int) -> Bases:
     """The `dim` leading principal directions of at most 10,000 evenly spaced images."""
     limit = min(10_000, max(2 * dim, 2**28 // images[0].numel()))
-    rows = as_floats(images[:: -(-len(images) // limit)]).flatten(1)
+    rows = as_floats(images[:: -(-len(images) // limit)]).flatten(1).cpu()
     _, _, directions = torch.pca_lowrank(rows, q=min(2 * dim, *rows.shape), niter=4)
-    return Bases(directions[:, :dim].contiguous())
+    return Bases(directions[:, :dim].contiguous().to(images.device))
 
-# %% ../../nbs/03_tangent_spaces.ipynb #135c7682
-def require_store(count: int, dim: int) -> None:
-    """Refuse a store that would not fit in memory."""
-    what = f"The tangent spaces of {count:,} images in {dim} dimensions"
-    require_memory(
-        4 * count * dim * (dim + 3) / 2, what, "Lower tart_dim, or set tart_tangent to pca."
-    )
+# %% ../../nbs/03_tangent_spaces.ipynb #d93aaa07
+def require_store(images: Tensor, dim: int) -> None:
+    """Refuse a store that would not fit in the memory of the images' device."""
+    what = f"The tangent spaces of {len(images):,} images in {dim} dimensions"
+    remedy = "Lower tart_dim, or set tart_tangent to pca."
+    require_memory(2 * len(images) * dim * (dim + 3), what, remedy, images.device)
 
 
 def _private(network: Decoder) -> Decoder:
@@ -142,7 +142,7 @@ class TangentSpaces:
                 f"The decoder gives the shape {tuple(decoded.shape[1:])}, but an image has "
                 f"{tuple(images.shape[1:])}."
             )
-        require_store(len(images), dim := code.numel())
+        require_store(images, dim := code.numel())
         codes = code.new_empty(len(images), *code.shape[1:])
         spaces = cls(decoder, codes, code.new_empty(len(images), dim * (dim + 1) // 2))
         with locked(folder := None if cache is None else Path(cache)):
@@ -156,6 +156,7 @@ class TangentSpaces:
         return spaces
 
     @torch.no_grad()
+    @true_fp32()
     def _shard(self, encoder: Decoder, images: Tensor) -> dict[str, Any]:
         codes = encoder(as_floats(images))
         at_once = max(

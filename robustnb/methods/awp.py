@@ -49,6 +49,7 @@ class AWP(AddOn):
     """Update from weights that have been moved up the loss."""
 
     name: ClassVar[str] = "awp"
+    shardable: ClassVar[bool] = True
     gamma: float = option(
         0.01, "Size of the move, relative to each weight tensor. On trades: 0.005.", ge=0
     )

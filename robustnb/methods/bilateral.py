@@ -36,6 +36,7 @@ class Bilateral(Base):
     """One targeted step on the image, and an adversarially smoothed label."""
 
     name: ClassVar[str] = "bilateral"
+    shardable: ClassVar[bool] = True
     beta: float = option(9.0, "The true class's target, as a multiple of the next largest.", gt=1)
 
     @classmethod
@@ -51,7 +52,7 @@ class Bilateral(Base):
         return attack
 
     def start(self, step: Step) -> Tensor:
-        return step.clean + step.setup.threat.noise(step.clean, step.generator)
+        return step.clean + step.random(step.setup.threat.noise)
 
     def loss(self, step: Step) -> Tensor:
         return F.cross_entropy(step.output.logits, step.marks["targets"])

@@ -23,6 +23,7 @@ class FAT(Base):
     """Adversarial training on the mildest examples that fool the model."""
 
     name: ClassVar[str] = "fat"
+    shardable: ClassVar[bool] = True
     tau: int | None = option(
         None, "Steps allowed after the first mistake. Unset: 0, then 1, then 2.", ge=0
     )
@@ -41,5 +42,5 @@ class FAT(Base):
 
         attack = super().attack(step)
         attack.watchers.append(within_allowance)
-        attack.jitter = lambda: self.omega * gaussian(step.clean, step.generator)
+        attack.jitter = lambda: self.omega * step.random(gaussian)
         return attack

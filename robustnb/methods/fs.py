@@ -41,6 +41,7 @@ class FS(Base):
     """One unlabelled step up a transport distance, then a smoothed cross-entropy."""
 
     name: ClassVar[str] = "fs"
+    shardable: ClassVar[bool] = True
     smoothing: float = option(0.5, "Label mass given to the other classes.", ge=0, lt=1)
 
     @classmethod
@@ -55,11 +56,11 @@ class FS(Base):
             )
 
     def start(self, step: Step) -> Tensor:
-        return step.clean + step.setup.threat.noise(step.clean, step.generator)
+        return step.clean + step.random(step.setup.threat.noise)
 
     def objective(self, step: Step) -> Objective:
-        clean = step.setup.network(step.clean).logits
-        return lambda output: transport_distance(clean, output.logits)
+        clean = step.whole(step.setup.network(step.clean).logits)
+        return lambda output: transport_distance(clean, step.whole(output.logits))
 
     def loss(self, step: Step) -> Tensor:
         return smoothed_cross_entropy(step.output.logits, step.labels, self.smoothing)

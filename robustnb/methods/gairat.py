@@ -43,6 +43,7 @@ class GAIRAT(Base):
     """Adversarial training, weighted by how few attack steps fool each sample."""
 
     name: ClassVar[str] = "gairat"
+    shardable: ClassVar[bool] = True
     lambda_: float = option(-1.0, "Bias of the weights: higher is more even.")
     weighting: Weighting = option("tanh", "The function from step count to weight.")
     warmup: float = option(59 / 120, "Fraction of the run with equal weights.", ge=0, le=1)
@@ -69,5 +70,6 @@ class GAIRAT(Base):
         step.notes["gairat_kappa"] = kappa.mean()
         if step.progress < self.warmup:
             return super().loss(step)
-        weights = gairat_weights(kappa, step.setup.steps, self.lambda_, self.weighting)
+        weights = gairat_weights(step.whole(kappa), step.setup.steps, self.lambda_, self.weighting)
+        weights = step.setup.shards.own(weights)
         return (weights * F.cross_entropy(step.output.logits, step.labels, reduction="none")).mean()

@@ -9,18 +9,18 @@ __all__ = ['gmd_loss', 'GMD']
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from ..geometry.gram import unit_rows
 from .interface import AddOn, Setup, Step
+from ..models.adapter import at_least_fp32
 from ..runtime.options import option
 
 # %% ../../nbs/lib/methods/gmd.ipynb #91edd520
 def gmd_loss(clean: Tensor, adversarial: Tensor) -> Tensor:
     """The mean squared change in the cosine between two samples' features."""
     a, b = unit_rows(clean), unit_rows(adversarial)
-    return (b @ b.T - a @ a.T).square().mean().to(torch.promote_types(clean.dtype, torch.float32))
+    return (b @ b.T - a @ a.T).square().mean().to(at_least_fp32(clean[:0]))
 
 
 @dataclass
@@ -28,6 +28,7 @@ class GMD(AddOn):
     """Penalise the change that the attack makes to the Gram matrix of the features."""
 
     name: ClassVar[str] = "gmd"
+    shardable: ClassVar[bool] = True
     needs_attack: ClassVar[bool] = True
     lambda_: float = option(10.0, "Weight of the penalty.", ge=0)
 
@@ -35,5 +36,6 @@ class GMD(AddOn):
         setup.network.require_features(self.name)
 
     def penalty(self, step: Step) -> Tensor:
-        step.notes["gmd"] = gmd_loss(step.clean_output.features, step.output.features)
+        features = map(step.whole, (step.clean_output.features, step.output.features))
+        step.notes["gmd"] = gmd_loss(*features)
         return self.lambda_ * step.notes["gmd"]

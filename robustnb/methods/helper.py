@@ -10,6 +10,7 @@ from torch import nn
 
 from ..data.dataset import as_floats
 from .interface import Setup
+from ..models.adapter import moved
 from ..models.build import build_model
 from ..models.network import Network
 
@@ -32,4 +33,9 @@ def helper_network(name: str, setup: Setup, outputs: int) -> Network:
         model = _cifar_resnet18(images.shape[1], outputs, late_stride=name.endswith("lbgat"))
     else:
         model = build_model(name, images, outputs)
-    return Network(model.to(images.device), as_floats(images[:2]), main.precision, group=main.group)
+    example = as_floats(images[:2])
+    network = Network(
+        moved(model.to(example.dtype), images.device), example, main.precision, group=main.group
+    )
+    network.splits = main.splits
+    return network

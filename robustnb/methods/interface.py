@@ -6,7 +6,7 @@
 __all__ = ['NEEDS_INDICES', 'Setup', 'Step', 'Part', 'Base', 'AddOn', 'AT', 'Clean']
 
 # %% ../../nbs/lib/methods/interface.ipynb #d515f7ba
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -23,6 +23,7 @@ from ..data.dataset import Samples
 from ..data.sources import Moves
 from ..models.network import Network, Output
 from ..runtime.errors import InputError
+from ..runtime.group import ALONE, Group
 
 # %% ../../nbs/lib/methods/interface.ipynb #b61ebdb4
 NEEDS_INDICES = (
@@ -49,6 +50,7 @@ class Setup:
     tangents: Tensor | None = None  # exact bases, where the data know them
     pretrained: bool = False  # whether the model started from given weights
     numbered: int | None = None  # how many training images `step.indices` numbers, if it does
+    shards: Group = ALONE  # the processes that each hold their own rows of a step
 
     @property
     def size(self) -> int:
@@ -85,6 +87,19 @@ class Step:
         """The training pass on the adversarial images. Not for use before the loss stage."""
         return self.setup.network(self.adversarial)
 
+    def whole(self, own: Tensor) -> Tensor:
+        """For a batch-wide term: the rows of all processes, from those of this one."""
+        return self.setup.shards.whole(own)
+
+    def random(
+        self, draw: Callable[[Tensor, torch.Generator], Tensor], like: Tensor | None = None
+    ) -> Tensor:
+        """`draw(like or clean, generator)`, which is the same for any number of processes."""
+        shards, like = self.setup.shards, self.clean if like is None else like
+        return shards.own(
+            draw(like if shards.size == 1 else torch.cat([like] * shards.size), self.generator)
+        )
+
     def fresh(self) -> "Step":
         """The same batch, with no passes made and notes of its own."""
         return replace(self, notes={})
@@ -101,6 +116,11 @@ class Part:
     """What bases and add-ons have in common."""
 
     name: ClassVar[str]
+    shardable: ClassVar[Any] = False  # whether it can work on one process's rows of a batch
+
+    def __init_subclass__(cls, **more: Any) -> None:
+        super().__init_subclass__(**more)
+        cls.shardable = vars(cls).get("shardable", False)  # each class answers for its own code
 
     @classmethod
     def defaults(cls, names: tuple[str, ...]) -> Mapping[str, Any]:
@@ -141,7 +161,7 @@ class Base(Part):
     def start(self, step: Step) -> Tensor:
         """The attack's first iterate."""
         threat = step.setup.threat
-        return threat.clip(step.clean + threat.noise(step.clean, step.generator))
+        return threat.clip(step.clean + step.random(threat.noise))
 
     def objective(self, step: Step) -> Objective:
         """What the attack ascends: a mean over the batch."""
@@ -183,6 +203,7 @@ class AT(Base):
     """Train on PGD adversarial examples."""
 
     name: ClassVar[str] = "at"
+    shardable: ClassVar[bool] = True
 
 
 @dataclass
@@ -190,6 +211,7 @@ class Clean(Base):
     """Train on the clean images, with no attack."""
 
     name: ClassVar[str] = "clean"
+    shardable: ClassVar[bool] = True
     adversarial: ClassVar[bool] = False
 
     def attack(self, step: Step) -> Attack:

@@ -9,6 +9,7 @@ __all__ = ['VARIANTS', 'Variant', 'eps_for_each', 'LAS']
 import math
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -58,6 +59,7 @@ class LAS(AddOn):
     """Draw each sample's epsilon, step size and step count from a learned strategy."""
 
     name: ClassVar[str] = "las"
+    shardable: ClassVar[bool] = True
     bases: ClassVar[tuple[str, ...]] = ("at", "trades")
     every: int = option(20, "Batches between updates of the strategy.", ge=1)
     lr: float = option(1e-4, "The strategy's learning rate.", ge=0)
@@ -89,7 +91,7 @@ class LAS(AddOn):
         menus, values, log_probabilities = self.variant.menus, [], []
         heads = self.strategy(step.clean).logits.split([len(menu) for menu in menus], 1)
         for menu, logits in zip(menus, heads, strict=True):
-            uniform = torch.empty_like(logits).uniform_(generator=step.generator)
+            uniform = step.random(lambda x, g: torch.empty_like(x).uniform_(generator=g), logits)
             drawn = (logits - (-uniform.log()).log()).argmax(1)  # the Gumbel trick
             values.append((menu.start + drawn).to(step.clean.dtype))
             log_probabilities.append(-F.cross_entropy(logits, drawn))
@@ -128,12 +130,12 @@ class LAS(AddOn):
             hardness = (self._own_loss if self.kind == "trades" else step.setup.base.loss)(
                 trial.fresh()
             )
-        robust, clean = self._after_one_step(trial)
+        (robust, clean), mean = self._after_one_step(trial), step.setup.shards.mean
         variant, weights = self.variant, list(self.strategy.model.parameters())
         reward = (
-            hardness.clamp(max=variant.cap)
-            + variant.robust_weight * robust
-            + variant.clean_weight * clean
+            mean(hardness).clamp(max=variant.cap)
+            + variant.robust_weight * mean(robust)
+            + variant.clean_weight * mean(clean)
         )
         step.notes["las_reward"] = reward
         self.optimiser.zero_grad()
@@ -156,17 +158,10 @@ class LAS(AddOn):
                 for weight, gradient in zip(weights, gradients, strict=True):
                     weight.data -= trial.lr * (gradient + 5e-4 * weight.data)
             with frozen(network.model):
-                attacked = [
-                    pgd_examples(
-                        network,
-                        trial.clean,
-                        trial.labels,
-                        setup.threat,
-                        setup.steps,
-                        trial.generator,
-                    )
-                    for _ in range(2)
-                ]
+                attack = partial(
+                    pgd_examples, network, trial.clean, trial.labels, setup.threat, setup.steps
+                )
+                attacked = [attack(trial.random(setup.threat.noise)) for _ in range(2)]
                 clean, *robust = (
                     network(x).logits.argmax(1) == trial.labels for x in (trial.clean, *attacked)
                 )

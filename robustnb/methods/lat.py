@@ -34,6 +34,7 @@ class LAT(Base):
     """Alternate adversarial steps on a hidden layer and on the image, from trained weights."""
 
     name: ClassVar[str] = "lat"
+    shardable: ClassVar[bool] = True
     layer: int | None = option(
         None, "How many of the model's layers are the bottom. Unset: all but three.", ge=1
     )
@@ -76,8 +77,10 @@ class LAT(Base):
 
         with frozen(network.model):
             hidden = network.through(self.bottom, step.clean).logits
-            threat = latent_threat(hidden, self.eps)
-            start = threat.clip(hidden + threat.noise(hidden, step.generator))
+            axes = [axis for axis in range(hidden.ndim) if axis != 1]
+            ends = torch.cat([hidden.amin(axes, keepdim=True), hidden.amax(axes, keepdim=True)])
+            threat = latent_threat(step.whole(ends), self.eps)
+            start = threat.clip(hidden + step.random(threat.noise, hidden))
             plan = Attack(
                 threat,
                 start,

@@ -40,6 +40,7 @@ class LBGAT(TRADES):
     """Match the adversarial logits to a clean teacher's."""
 
     name: ClassVar[str] = "lbgat"
+    shardable: ClassVar[bool] = True
     beta: float = option(0.0, "Weight of the TRADES divergence.", ge=0)
     teacher: str = option("small", "The teacher's network: any model's name, or resnet18-lbgat.")
 

@@ -35,6 +35,7 @@ class MART(Base):
     """Boosted cross-entropy, plus a divergence weighted by the clean prediction's doubt."""
 
     name: ClassVar[str] = "mart"
+    shardable: ClassVar[bool] = True
     beta: float = option(5.0, "Weight of the divergence.", ge=0)
 
     def start(self, step: Step) -> Tensor:

@@ -42,6 +42,7 @@ class Method:
             attack = self.base.attack(step)
             for addon in self.addons:
                 addon.adjust_attack(step, attack)
+            attack.in_step = step.setup.shards.size > 1
             step.adversarial = pgd(network, step.clean, attack)
         for addon in self.addons:
             addon.select(step)

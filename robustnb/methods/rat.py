@@ -53,6 +53,7 @@ class RAT(AddOn):
     """Attack through noisy weights, and add soft-label terms (on at, a reconstruction)."""
 
     name: ClassVar[str] = "rat"
+    shardable: ClassVar[bool] = True
     bases: ClassVar[tuple[str, ...]] = ("at", "trades")
     alpha: float = option(
         0.2, "Fraction of the cross-entropy that the Taylor terms replace.", ge=0, le=1
@@ -82,5 +83,8 @@ class RAT(AddOn):
 
     def penalty(self, step: Step) -> Tensor:
         fitted = step.clean_output if step.setup.base.name == "trades" else step.output
-        terms = step.notes["rat_terms"] = rat_terms(step.clean_output, step.output, step.labels)
+        clean, adversarial = (
+            Output(*map(step.whole, own)) for own in (step.clean_output, step.output)
+        )
+        terms = step.notes["rat_terms"] = rat_terms(clean, adversarial, step.whole(step.labels))
         return self.alpha * (terms - F.cross_entropy(fitted.logits, step.labels))

@@ -20,6 +20,7 @@ class SAT(Base):
     """Adversarial training that stops each attack at a growing probability gap."""
 
     name: ClassVar[str] = "sat"
+    shardable: ClassVar[bool] = True
     gap: float = option(0.4, "How wrong the model may finally be. 1 is plain PGD.", ge=0, le=1)
 
     @classmethod

@@ -27,6 +27,7 @@ class SCR(AddOn):
     """Penalise the spread of the feature shifts within each class (a reconstruction)."""
 
     name: ClassVar[str] = "scr"
+    shardable: ClassVar[bool] = True
     needs_attack: ClassVar[bool] = True
     lambda_: float = option(0.01, "Weight of the penalty.", ge=0)
     attack: bool = option(False, "Whether the attack also ascends it.")
@@ -38,9 +39,12 @@ class SCR(AddOn):
         if self.attack:
             clean = step.setup.network(step.clean).features
             attack.objectives.append(
-                lambda out: self.lambda_ * scr_loss(clean, out.features, step.labels)
+                lambda out: (
+                    self.lambda_ * scr_loss(*map(step.whole, (clean, out.features, step.labels)))
+                )
             )
 
     def penalty(self, step: Step) -> Tensor:
-        step.notes["scr"] = scr_loss(step.clean_output.features, step.output.features, step.labels)
+        own = step.clean_output.features, step.output.features, step.labels
+        step.notes["scr"] = scr_loss(*map(step.whole, own))
         return self.lambda_ * step.notes["scr"]

@@ -28,7 +28,7 @@ def trades_loss(
 # %% ../../nbs/lib/methods/trades.ipynb #7766b44a
 def nudged(step: Step) -> Tensor:
     """The Gaussian start, which the authors do not clip."""
-    return step.clean + 0.001 * gaussian(step.clean, step.generator)
+    return step.clean + 0.001 * step.random(gaussian)
 
 
 @dataclass
@@ -36,6 +36,7 @@ class TRADES(Base):
     """Clean cross-entropy, plus the divergence between clean and adversarial predictions."""
 
     name: ClassVar[str] = "trades"
+    shardable: ClassVar[bool] = True
     beta: float = option(6.0, "Weight of the divergence.", ge=0)
 
     def start(self, step: Step) -> Tensor:

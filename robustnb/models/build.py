@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.dataset import as_floats
-from .adapter import checked_logits, frozen
+from .adapter import checked_logits, frozen, moved
 from .network import find_head
 from robustnb.models.networks import (
     Normalise,
@@ -66,7 +66,7 @@ def build_model(model: str | nn.Module, images: Tensor, classes: int) -> nn.Modu
         if name != "mlp":
             raise InputError(f"{name} needs images, and these samples are vectors. Use mlp.")
         return make(images.shape[1:], classes)
-    pixels = images[:: len(images) // 2000 + 1].transpose(0, 1).flatten(1) / 255
+    pixels = as_floats(images[:: len(images) // 2000 + 1]).transpose(0, 1).flatten(1)
     normalise = Normalise(pixels.mean(1), pixels.std(1).clamp_min(0.01))
     network = nn.Sequential(normalise, *make(images.shape[1:], classes))
     return network.to(memory_format=torch.channels_last)
@@ -113,10 +113,11 @@ def prepare_model(
     mean: str | None = None,
     std: str | None = None,
     fine_tune: bool = False,
+    device: torch.device | str = "cpu",
 ) -> nn.Module:
-    """A model on the CPU that takes `images`, with `weights` if they are given."""
-    inner = build_model(model, images, classes).cpu().float()
-    whole, example = normalised(inner, mean, std, images.shape[1]), as_floats(images[:2])
+    """A model on `device` that takes `images`, with `weights` if they are given."""
+    inner, example = build_model(model, images, classes).float(), as_floats(images[:2]).to(device)
+    whole = moved(normalised(inner, mean, std, images.shape[1]), device)
     with frozen(whole):
         checked_logits(whole, example, classes)  # also builds any lazy layers
     if weights is not None:

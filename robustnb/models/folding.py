@@ -7,7 +7,7 @@ __all__ = ['Folds', 'find_folds', 'folded_copy']
 
 # %% ../../nbs/lib/models/folding.ipynb #7cc75a6c
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -46,15 +46,19 @@ def _readers(output: Tensor) -> Counter[Any]:
     return counts
 
 
-def _plain(layer: nn.Module) -> bool:
-    changed = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
-    return type(layer) in (nn.Conv2d, nn.BatchNorm2d) and not changed
+def _foldable(module: nn.Module) -> Iterator[nn.Module]:
+    """The plain convolutions and BatchNorms that have no hook on or above them."""
+    if not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)):
+        if type(module) in (nn.Conv2d, nn.BatchNorm2d, nn.SyncBatchNorm):
+            yield module
+        for child in module.children():
+            yield from _foldable(child)
 
 
 @torch.enable_grad()
 def find_folds(model: nn.Module, example: Tensor, spare: nn.Module | None = None) -> Folds:
     """The plain convolutions of a model in eval mode, each with any BatchNorm it can absorb."""
-    nodes: dict[Any, list[Any]] = {m: [] for m in model.modules() if _plain(m) and m is not spare}
+    nodes: dict[Any, list[Any]] = {layer: [] for layer in _foldable(model) if layer is not spare}
 
     def watched(layer: nn.Module, batch: Tensor) -> Tensor:
         output: Tensor = layer.forward(batch)
@@ -65,15 +69,19 @@ def find_folds(model: nn.Module, example: Tensor, spare: nn.Module | None = None
         nodes[original] += [None] * (called is original)
 
     copy = _copied(model, {layer: partial(watched, layer) for layer in nodes})
+    before = [dict(vars(module)) for module in copy.modules()]
     with ExitStack() as hooks:
         for layer in nodes:
             hooks.enter_context(layer.register_forward_pre_hook(partial(bypassed, layer)))
         readers = _readers(logits_of(copy, example.clone().requires_grad_()))
+    for module, had in zip(copy.modules(), before, strict=True):
+        if any(had.get(name) is not value for name, value in vars(module).items()):
+            return {}  # `forward` leaves something on the model, where the user may look for it
     once = {layer: seen[0] for layer, seen in nodes.items() if len(seen) == 1 and seen[0]}
     norms = {
         node: layer
         for layer, node in once.items()
-        if type(layer) is nn.BatchNorm2d
+        if type(layer) is not nn.Conv2d
         and layer.affine
         and layer.track_running_stats
         and not layer.training
@@ -96,7 +104,7 @@ def folded_copy(
 ) -> nn.Module:
     """A model for attacks that computes what `model` now does in eval mode."""
     forwards: dict[nn.Module, Any] = {}
-    plain = {None, *filter(_plain, model.modules())}  # the user may have changed some since
+    plain = {None, *_foldable(model)}  # the user may have changed some since
     for convolution, norm in ((c, n) for c, n in folds.items() if {c, n} <= plain):
         weight, bias = _absorbed(convolution, norm)
         weight = weight.to(dtype, memory_format=layout or torch.preserve_format)

@@ -9,6 +9,7 @@ __all__ = ['find_head', 'Output', 'Network']
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +57,9 @@ class Network:
         group: Group = ALONE,
     ) -> None:
         self.model, self.precision, self.group = model, precision, ALONE
+        self.splits = (
+            True  # whether it is given whole batches, which it divides among the processes
+        )
         self._low = None if precision == "fp32" else DTYPES[precision]
         self._features: list[Tensor] = []
         self._logits_of: Callable[..., Tensor] = logits_of
@@ -71,7 +75,11 @@ class Network:
                         torch.autograd.grad(self(x := example.clone().requires_grad_())[0].sum(), x)
             except RuntimeError:
                 self.layout = torch.contiguous_format
-        self.group, self._logits_of = group, torch.compile(logits_of) if compile else logits_of
+        self.group = group
+        if compile:  # a copy of the function, since PyTorch compiles any one only eight times
+            self._logits_of = torch.compile(
+                FunctionType(logits_of.__code__.replace(), logits_of.__globals__)
+            )
 
     @contextmanager
     def folded(self) -> Iterator[None]:
@@ -88,7 +96,9 @@ class Network:
 
     def through(self, layers: nn.Module, batch: Tensor) -> Output:
         """Call some of the model's `layers`, in the same way as the whole."""
-        return Output(*self.group.sharded(partial(self._forward, layers), batch))
+        return Output(
+            *(self.group if self.splits else ALONE).sharded(partial(self._forward, layers), batch)
+        )
 
     def _keep_features(self, _: nn.Module, inputs: tuple[Any, ...]) -> None:
         self._features = [inputs[0]]
@@ -98,7 +108,9 @@ class Network:
             if self.head is not None:
                 stack.enter_context(self.head.register_forward_pre_hook(self._keep_features))
             if self._low:
-                stack.enter_context(torch.autocast(batch.device.type, self._low))
+                stack.enter_context(
+                    torch.autocast(batch.device.type, self._low, cache_enabled=False)
+                )
             logits = self._logits_of(layers, batch, self.layout)
         seen, self._features = self._features, []
         features = seen[0].flatten(1)[: len(batch)] if seen else logits[:, :0]

@@ -6,13 +6,16 @@
 __all__ = ['read_weights', 'fit_weights', 'export']
 
 # %% ../../nbs/lib/models/weights.ipynb #f7c7a1c3
+import operator
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from .adapter import moved
 from ..runtime.errors import InputError
 from ..runtime.files import read_tensors, replacing
 
@@ -59,12 +62,33 @@ def fit_weights(
         raise InputError(f"The tensors in {source} do not fit the model: {'; '.join(found)}.")
     model.load_state_dict(given)
 
-# %% ../../nbs/lib/models/weights.ipynb #bdfedf5a
+# %% ../../nbs/lib/models/weights.ipynb #286fbae7
+def _follow_the_input(graph: torch.fx.Graph) -> None:
+    """Tracing fixes on the CPU each tensor that `forward` makes. Send it to the input's device."""
+    aten, images = torch.ops.aten, graph.find_nodes(op="placeholder")[-1]
+    for node in list(graph.nodes):
+        if node.target is aten._assert_tensor_metadata.default:
+            graph.erase_node(node)
+        elif any(isinstance(value, torch.device) for value in (*node.args, *node.kwargs.values())):
+            with graph.inserting_before(node.next):
+                like = graph.call_function(
+                    aten.new_empty.default, (images, [0]), {"dtype": node.meta["val"].dtype}
+                )
+                sent = graph.call_function(aten.type_as.default, (node, like))
+            like.meta["val"], sent.meta["val"] = node.meta["val"].new_empty(0), node.meta["val"]
+            node.replace_all_uses_with(sent, partial(operator.is_not, sent))
+
+
 def export(model: nn.Module, shape: Sequence[int], path: str | Path) -> Path:
     """Save `model`, for batches of any size of (C, H, W) images, as a `torch.export` program."""
-    copy = deepcopy(model).cpu().eval().to(memory_format=torch.contiguous_format)
-    batch = {0: torch.export.Dim.DYNAMIC}
-    program = torch.export.export(copy, (torch.zeros(2, *shape),), dynamic_shapes=(batch,))
-    with replacing(Path(path)) as partial:
-        torch.export.save(program, partial)
+    copy = moved(deepcopy(model), "cpu").eval().to(memory_format=torch.contiguous_format)
+    for module in copy.modules():  # only buffers follow `.to(device)`
+        for name in [name for name, value in vars(module).items() if isinstance(value, Tensor)]:
+            module.register_buffer(name, vars(module).pop(name).detach())
+    example, shapes = torch.zeros(2, *shape), torch.export.ShapesCollection()
+    shapes[example] = {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(copy, (example,), dynamic_shapes=shapes)
+    _follow_the_input(program.graph)
+    with replacing(Path(path)) as file:
+        torch.export.save(program, file)
     return Path(path)

@@ -23,6 +23,7 @@ from ..evaluation.evaluate import AttackSettings, evaluate
 from ..evaluation.result import Evaluation
 from ..evaluation.sanity import RobustnessWarning, warn_of_absent_classes
 from ..evaluation.suite import attack_names, check_attacks
+from ..models.adapter import moved
 from ..models.build import prepare_model
 from .logging import accuracy_table
 from .run import Run, load_run
@@ -119,8 +120,9 @@ def _from_weights(given: Mapping[str, Any]) -> tuple[EvaluationSettings, nn.Modu
     if plan.model is None or plan.dataset is None or not (plan.weights or ":" in plan.model):
         raise InputError("Nothing to evaluate: give run_dir, or model, weights and dataset.")
     data = _read(plan)
-    model = prepare_model(
-        plan.model, data.test_images, len(data.classes), plan.weights, plan.mean, plan.std
+    start, device = (plan.weights, plan.mean, plan.std), pick_device(plan.device)
+    model = moved(
+        prepare_model(plan.model, data.test_images, len(data.classes), *start, device=device), "cpu"
     )
     return plan, model, data
 

@@ -14,11 +14,18 @@ from typing import Any
 
 import pandas as pd
 import torch
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from .identity import differences, read_config
 from ..runtime.errors import InputError
-from ..runtime.files import read_tensors, replacing, write_json, write_tensors, write_text
+from robustnb.runtime.files import (
+    locked,
+    read_tensors,
+    replacing,
+    write_json,
+    write_tensors,
+    write_text,
+)
 from ..runtime.group import ALONE, Group
 
 # %% ../../nbs/lib/runs/folder.ipynb #849837c2
@@ -52,14 +59,14 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder. The system drops the lock when its process dies."""
+        """Hold the folder."""
         with ExitStack() as held:
             self.group.once(lambda: self._claim(held))
             yield
 
     def _claim(self, held: ExitStack) -> None:
         try:
-            held.enter_context(FileLock(self.path / ".lock", blocking=False))
+            held.enter_context(locked(self.path, wait=False))
         except Timeout:
             raise RunInUseError(f"{self.path} is in use by another process.") from None
         self.check()

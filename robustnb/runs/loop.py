@@ -13,15 +13,16 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data.dataset import Dataset, Split, as_floats
+from ..data.dataset import Dataset, Samples, Split, as_floats
 from ..data.sources import Source
 from ..methods.catalogue import method_options, parse_method
-from ..models.adapter import train_mode
 from ..models.network import find_head
 from .settings import settings_in
+from ..runtime.device import free_memory
 from ..runtime.errors import InputError
 from ..runtime.group import ALONE, Group
 from ..runtime.options import parameters_of
@@ -45,32 +46,37 @@ class Loop:
         self.settings = settings = settings_in(values)
         self.group, self.schedule = group, read_schedule(settings.schedule)
         self.device = device = torch.device(settings.device)
-        train, self.validation = parts.train.to(device), parts.validation.to(device)
+        (images, labels), self.validation = parts.train, parts.validation.to(device)
+        if fits := device.type == "cpu" or images.nbytes < free_memory(device) / 2:
+            images = images.to(device)
+        train = Samples(images, labels.to(device))
         size = min(settings.batch_size, len(train.labels))
         if size % group.size or size < 2 * group.size:
             raise InputError(
                 f"batch_size is the global batch, and {size} does not give each of "
                 f"{group.size} processes an equal shard of two images or more."
             )
-        moves = (settings.shift, settings.flip) if settings.augment else (0, False)
-        self.source, self.model = Source(train, size, settings.seed, *moves), train_mode(model)
-        head = find_head(model, as_floats(train.images[:2]), settings.feature_layer)
+        if settings.sync_batchnorm and group.size > 1:
+            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        self.model, every = model, 1 if fits else math.ceil(len(labels) / 2048)
+        head = find_head(model, as_floats(images[:2]).to(device), settings.feature_layer)
         self.optimiser = make_optimiser(model, head, **{name: values[name] for name in _OPTIMISER})
         names = [*parameters_of(StepSettings), *method_options(parse_method(settings.method))]
         self.trainer = Trainer(
             model,
             settings.method,
             self.optimiser,
-            total_steps=settings.epochs * len(self.source),
+            total_steps=settings.epochs * (len(labels) // size),
             size=len(train.labels),
             bounded=data.bounded,
             **{name: values[name] for name in names},
         )
         tangents = None if data.tangents is None else data.tangents[parts.rows].to(device)
         pretrained = settings.weights is not None or settings.model.startswith("<")
-        self.trainer.set_up(train, size, group, tangents=tangents, pretrained=pretrained)
-        for weight in (w for w in model.parameters() if w.ndim == 4):
-            weight.data = weight.data.to(memory_format=self.trainer.setup.network.layout)
+        sample = train.take(slice(None, None, every))
+        self.trainer.set_up(sample, size, group, tangents=tangents, pretrained=pretrained)
+        moves = (settings.shift, settings.flip) if settings.augment else (0, False)
+        self.source = Source(train, size, settings.seed, *moves, self.trainer.setup.shards)
         if settings.track_geometry:
             self.trainer.setup.network.require_features("track_geometry")
 
@@ -118,8 +124,10 @@ class Loop:
         ]
 
     def _read_notes(self) -> None:
-        for name in list(self._unread):
-            self._notes[name] += torch.stack(self._unread.pop(name)).tolist()
+        own = {name: torch.stack(self._unread.pop(name)).tolist() for name in list(self._unread)}
+        everyone = self.group.collect(own)
+        for name in everyone[0]:
+            self._notes[name] += np.mean([n[name] for n in everyone if name in n], 0).tolist()
         for step, pair in enumerate(
             zip(self._notes["loss"], self._notes["gradient_norm"], strict=True), 1
         ):

@@ -7,10 +7,12 @@ __all__ = ['attack_batch_size', 'measure', 'best_epoch', 'training_warnings']
 
 # %% ../../nbs/lib/runs/monitor.ipynb #2e5d2ca1
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..analysis.features import snapshot
 from ..attacks.pgd import Threat, pgd_examples
@@ -19,6 +21,7 @@ from ..models.adapter import frozen
 from ..models.network import Network
 from .loop import Loop
 from .settings import Settings
+from ..runtime.device import in_halves
 from ..runtime.randomness import seeded, stream
 
 # %% ../../nbs/lib/runs/monitor.ipynb #784ad967
@@ -31,15 +34,16 @@ def attack_batch_size(batch_size: int) -> int:
 def _accuracies(
     network: Network, samples: Samples, threat: Threat, batch_size: int
 ) -> dict[str, float]:
-    generator, answers = stream("monitor", device=samples.labels.device), []
-    for images, labels in zip(*(t.split(batch_size) for t in samples), strict=True):
+    generator = stream("monitor", device=samples.labels.device)
+
+    def answers(images: Tensor, labels: Tensor) -> Tensor:
         clean = as_floats(images)
         one_step = pgd_examples(network, clean, labels, threat, 1, None)
         ten_steps = pgd_examples(network, clean, labels, threat, 10, generator)
-        answers.append(
-            torch.stack([network(x).logits.argmax(1) for x in (clean, one_step, ten_steps)])
-        )
-    guesses = torch.cat(answers, 1)
+        return torch.stack([network(x).logits.argmax(1) for x in (clean, one_step, ten_steps)], 1)
+
+    batches = zip(*(tensor.split(batch_size) for tensor in samples), strict=True)
+    guesses = torch.cat([in_halves(answers, *batch) for batch in batches]).T
     right = guesses == samples.labels
     counts = [*(right & right[0]).sum(1).tolist(), int(guesses[0].bincount().max())]
     names = ("clean", "fgsm", "robust", "top_share")
@@ -52,14 +56,15 @@ def measure(loop: Loop) -> dict[str, float]:
     threat = replace(setup.threat, eps=settings.eval_eps or settings.eps)
     order = stratified_order(setup.train.labels.cpu(), stream("monitor"), proportional=True)
     sample = setup.train.take(order[: len(loop.validation.labels)].to(loop.device))
-    batch_size = attack_batch_size(settings.batch_size)
+    batch_size, network = attack_batch_size(settings.batch_size), copy(setup.network)
+    network.splits = True
     with frozen(loop.model), seeded("monitor"):
         for name, samples in (("train", sample), ("val", loop.validation)):
-            found = _accuracies(setup.network, samples, threat, batch_size)
+            found = _accuracies(network, samples, threat, batch_size)
             if name == "train":
                 found = {key: found[key] for key in ("clean", "robust")}
             if settings.track_geometry:
-                found |= snapshot(setup.network, samples, threat, 10, batch_size).geometry()
+                found |= snapshot(network, samples, threat, 10, batch_size).geometry()
             row |= {f"{name}_{key}": value for key, value in found.items()}
     return row
 

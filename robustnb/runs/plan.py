@@ -7,6 +7,7 @@ __all__ = ['Plan', 'plan']
 
 # %% ../../nbs/lib/runs/plan.ipynb #358e4afd
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import copy_context
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,8 +18,10 @@ from torch import nn
 
 from ..data.dataset import Dataset, Split, split
 from ..data.load import load_dataset, standard_name
+from ..data.pictures import TRAIN_SIZE
 from ..evaluation.sanity import warn_of_absent_classes
 from ..methods.catalogue import named_parts, parse_method, source_fingerprint
+from ..models.adapter import train_mode
 from ..models.build import model_fingerprint, prepare_model
 from .folder import RunFolder
 from .identity import FORMAT, PLACES, default_folder, read_config, stored_defaults
@@ -28,7 +31,7 @@ from .settings import read_parameters, settings_in
 from ..runtime.device import machine, pick_device
 from ..runtime.errors import InputError
 from ..runtime.files import project_root
-from ..runtime.fingerprints import code_of
+from ..runtime.fingerprints import code_of, fingerprint
 from ..runtime.group import join_group
 from ..runtime.randomness import seeded
 
@@ -54,7 +57,8 @@ def _data(
     if not isinstance(source, Dataset):
         source = source if isinstance(source, Path) else given.get("dataset", "digits")
         size, seed = given.get("image_size"), given.get("split_seed", 0)
-        data = read(source, given.get("data_dir"), image_size=size, seed=seed)
+        (context := copy_context()).run(TRAIN_SIZE.set, given.get("train_size"))
+        data = context.run(read, source, given.get("data_dir"), image_size=size, seed=seed)
         return data, standard_name(source) or _absolute(source)
     if "image_size" in given:
         raise InputError("image_size applies when data are read: give it to load_dataset.")
@@ -68,6 +72,9 @@ def _record(
     method, own = parse_method(values["method"]), values["weights"] or {*":<"} & {*values["model"]}
     prints = {"data": data.fingerprint, "first weights": model_fingerprint(model) if own else None}
     prints["method's code"] = source_fingerprint(method)
+    fixed = [name for name, weight in model.named_parameters() if not weight.requires_grad]
+    fixed += [name for name, layer in train_mode(model).named_modules() if not layer.training]
+    prints["frozen layers"] = fingerprint(fixed) if fixed else None
     prints["code"], constants = code_of(model, *method)
     sizes = {"train": len(parts.train.labels), "validation": len(parts.validation.labels)}
     sizes["test"] = len(data.test_labels[: values["eval_size"]])
@@ -129,7 +136,7 @@ def plan(read: Callable[..., Dataset] = load_dataset, /, **parameters: Any) -> P
     with seeded(settings.seed, "weights"):
         start = (settings.weights, settings.mean, settings.std)
         chosen = settings.model if module is None else module
-        model = prepare_model(chosen, data.train_images, classes, *start, fine_tune=True).to(device)
+        model = prepare_model(chosen, data.train_images, classes, *start, True, device)
     group.follow_first([tensor.data for tensor in (*model.parameters(), *model.buffers())])
     config: dict[str, Any] = _record(values, model, data, parts) | {
         "given": sorted(given.keys() - {*PLACES})

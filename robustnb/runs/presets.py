@@ -119,6 +119,8 @@ def resolve(given: Mapping[str, Any], data: Dataset) -> dict[str, Any]:
         check_eps(name, found[name], chosen.norm)
     shape = data.test_images.shape[1:]
     check_attacks(attack_names(chosen.attacks), chosen.norm, shape, data.bounded)
+    if chosen.sync_batchnorm and device.type != "cuda":
+        raise InputError("sync_batchnorm needs CUDA: PyTorch has it for no other device.")
     if chosen.augment and not data.bounded:
         raise InputError(f"{data.name} is not made of images, so it has no augmentation.")
     options = method_options(parts).items()

@@ -24,6 +24,7 @@ def finished_run(folder: RunFolder) -> Run | None:
             return None
         run, data = load_run(folder.path), folder.config["data"]
         run.known_results = run.results
+        run.config["settings"] |= {name: folder.config["settings"][name] for name in EVALUATION}
         plan = Run(run.path, {**folder.config}).attack_settings()
         found = run.results["evaluation"]["best"]
         names = attack_names(plan.attacks)

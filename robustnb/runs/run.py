@@ -21,16 +21,18 @@ from torch import nn
 
 from ..attacks.pgd import Threat
 from ..data.dataset import Dataset, Samples, split
-from ..data.load import load_dataset
+from ..data.load import load_dataset, standard_name
 from ..evaluation.evaluate import AttackSettings, evaluate
 from ..evaluation.result import Evaluation
 from ..evaluation.sanity import RobustnessWarning, warn_of_absent_classes
 from ..evaluation.suite import attack_names
+from ..models.adapter import moved
 from ..models.build import model_fingerprint, prepare_model
 from ..models.weights import export
 from .identity import FORMAT, read_config
 from .monitor import attack_batch_size
 from .settings import Settings, settings_in
+from ..runtime.device import pick_device
 from ..runtime.errors import InputError, choose
 from ..runtime.files import locked, read_json, reading, write_json
 from ..runtime.fingerprints import code_of, fingerprint
@@ -95,17 +97,25 @@ class Run:
         blank = torch.zeros(2, *data["shape"], dtype=torch.uint8 if data["bounded"] else None)
         with seeded("checkpoint"):
             start = (str(file), settings.mean, settings.std)
-            return prepare_model(model, blank, len(data["classes"]), *start).eval()
+            here = "cpu" if settings.device == "cpu" else pick_device()  # it may run nowhere else
+            model = prepare_model(model, blank, len(data["classes"]), *start, device=here)
+        return moved(model, "cpu").eval()
 
     def data(self, data_dir: str | Path | None = None) -> Dataset:
         """The data set that the run used, checked against its fingerprint."""
         if self.known_data is None:
             own = self.settings
+            if not (standard_name(own.dataset) or Path(own.dataset).is_absolute()):
+                raise InputError(
+                    "This run trained on a Dataset. Use load_run(path, dataset=that_one)."
+                )
             folder, size = data_dir or own.data_dir, own.image_size
-            data = load_dataset(own.dataset, folder, image_size=size, seed=own.split_seed)
-            if data.fingerprint != self.config["fingerprints"]["data"]:
-                raise InputError(f"{own.dataset} has changed since {self.path} was trained on it.")
-            self.known_data = data
+            self.known_data = load_dataset(
+                own.dataset, folder, image_size=size, seed=own.split_seed
+            )
+        if self.known_data.fingerprint != self.config["fingerprints"]["data"]:
+            name, self.known_data = self.settings.dataset, None
+            raise InputError(f"{name} has changed since {self.path} was trained on it.")
         return self.known_data
 
     def trained_on(self) -> Samples:
@@ -179,9 +189,11 @@ class Run:
         return export(self.model, self.config["data"]["shape"], path)
 
 
-def load_run(path: str | Path, model: nn.Module | None = None) -> Run:
-    """Open a run folder. `model` is needed only if the run trained a Python object."""
-    run = Run(folder := Path(path).expanduser().absolute(), read_config(folder), model)
+def load_run(
+    path: str | Path, model: nn.Module | None = None, dataset: Dataset | None = None
+) -> Run:
+    """Open a run folder. `model` and `dataset` are needed only if `train` was given objects."""
+    run = Run(folder := Path(path).expanduser().absolute(), read_config(folder), model, dataset)
     with suppress(InputError):  # which `run.results` raises, when it is asked for
         run.config["settings"] |= (results := run.results).get("settings", {})
         run.config["data"]["test"] = results["evaluation"]["best"]["samples"]["clean"]

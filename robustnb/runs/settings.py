@@ -89,7 +89,8 @@ class Settings(StepSettings, _Subject):
         False, "Add Gram differences, VDWS and effective rank to each epoch's history."
     )
 
-    device: str = option("auto", "cpu, cuda, cuda:N, or auto for CUDA where there is one.")
+    device: str = option("auto", "cpu, cuda, cuda:N, mps, or auto for CUDA where there is one.")
+    sync_batchnorm: bool = option(False, "Whether BatchNorm spans all processes' rows. CUDA only.")
     tensorboard: bool = option(False, "Whether to write the history for TensorBoard too.")
     data_dir: str | None = option(
         None, "Where standard data sets are. Unset: $ROBUSTNB_DATA, else data/."

@@ -21,6 +21,7 @@ from ..data.dataset import Samples, as_floats, stratified_order
 from ..geometry.estimators import cached_autoencoder, default_dim, estimate_spaces
 from ..geometry.tangent import TangentSpaces
 from ..methods.tart import TART
+from ..models.adapter import moved
 from ..models.network import Network
 from .notebook import shrunk_for_tests
 from .run import Run, load_run
@@ -69,7 +70,7 @@ def examine(run: Run, count: int = 1000, checkpoint: str = "best") -> Subject:
     ]
     example = as_floats(used.images[:2]).to(device)
     network = Network(
-        run.checkpoint(checkpoint).to(device), example, feature_layer=settings.feature_layer
+        moved(run.checkpoint(checkpoint), device), example, feature_layer=settings.feature_layer
     )
     network.require_features("The analysis")
     train, test = (snapshot(network, sample.to(device), run.threat) for sample in samples)

@@ -11,12 +11,13 @@ import hashlib
 import inspect
 import re
 import sys
+from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
-from types import CodeType, MethodType
+from types import CodeType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -58,11 +59,15 @@ def _nested(code: CodeType) -> list[CodeType]:
 
 def _named_by(function: Any) -> dict[str, Any]:
     """The globals, attributes of the user's modules, closed-over values and defaults."""
-    names = {name for code in _nested(function.__code__) for name in code.co_names}
-    found = {"defaults": [function.__defaults__, function.__kwdefaults__]}
-    spaces = [function.__globals__]
+    steps = [step for code in _nested(function.__code__) for step in dis.get_instructions(code)]
+    names = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    dotted = {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+    found, spaces = (
+        {"__defaults": [function.__defaults__, function.__kwdefaults__]},
+        [function.__globals__],
+    )
     for space in spaces:
-        for name in names & space.keys():
+        for name in (names if space is spaces[0] else dotted) & space.keys():
             if not inspect.ismodule(value := space[name]):
                 found[f"{space['__name__']}.{name}"] = value
             elif _own(value.__name__) and not any(vars(value) is other for other in spaces):
@@ -70,22 +75,30 @@ def _named_by(function: Any) -> dict[str, Any]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             found[name] = cell.cell_contents
+    if any(step.opname == "STORE_SUBSCR" for step in steps):  # its dictionaries are no constants
+        return {k: [*v.values()] if isinstance(v, dict) else v for k, v in found.items()}
     return found
 
 
 def _members(item: Any) -> Mapping[str, Any]:
     """What `item` leads to. Only the members that have a name count as constants."""
-    if isinstance(item, list | tuple | dict):
-        values = item.values() if isinstance(item, dict) else item
-        return {f"__{n}": value for n, value in enumerate(islice(values, 1000))}
+    if isinstance(item, dict):
+        return {
+            k if isinstance(k, str) else f"__{n}": item[k] for n, k in enumerate(islice(item, 1000))
+        }
+    if isinstance(item, list | tuple):
+        return {f"__{n}": value for n, value in enumerate(item[:1000])}
     if isinstance(item, MethodType | classmethod | partial | property | cached_property):
-        return {n: getattr(item, n, None) for n in ("__func__", "__self__", "func", "fget")}
+        return {
+            f"__{n}": getattr(item, n, None)
+            for n in ("__func__", "__self__", "func", "fget", "keywords")
+        }
     if inspect.isclass(item):
         return {**vars(item), "__bases__": item.__bases__} if _own(item.__module__) else {}
     attributes = {**getattr(item, "__dict__", {}), "__class__": type(item)}
     if inspect.isfunction(item) and _own(item.__globals__.get("__name__")):
-        return attributes | _named_by(item)
-    if _own(type(item).__module__):
+        return _named_by(item) | {"__wrapped": attributes.get("__wrapped__")}
+    if _own(type(item).__module__) or isinstance(item, Namespace | SimpleNamespace):
         return attributes
     wrapped = getattr(item, "__wrapped__", None) if callable(item) else None
     return {"__": list(attributes.values()) if isinstance(item, nn.Module) else wrapped}
@@ -98,8 +111,15 @@ def code_of(*objects: object) -> tuple[str | None, dict[str, str]]:
     waiting: list[tuple[str, Any]] = [("__", item) for item in objects]
     while waiting:
         path, item = waiting.pop()
+        name = path.rpartition(".")[2]
+        if (
+            inspect.isroutine(item)
+            and not _own(getattr(item, "__module__", None) or "builtins")
+            and name[:2] != "__"
+        ):
+            sources.add(f"{name} = {getattr(item, '__name__', '')}")  # such as act = relu
         if isinstance(item, int | float | str):
-            constants[path.rpartition(".")[2]].add(repr(item))
+            constants[name].add(repr(item))
         elif id(item) not in seen:
             seen[id(item)] = item
             waiting += _members(item).items()

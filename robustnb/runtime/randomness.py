@@ -10,7 +10,7 @@ import hashlib
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -25,38 +25,41 @@ def stream(*name: object, device: torch.device | str = "cpu") -> torch.Generator
     """A fresh generator for `name`."""
     return torch.Generator(device).manual_seed(seed_of(*name))
 
-# %% ../../nbs/lib/runtime/randomness.ipynb #fcc22285
-def random_state() -> list[Any]:
-    """The global generators of Python, NumPy and PyTorch, as tensors and plain values."""
-    numpy: Any = np.random.get_state()
-    cuda = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+# %% ../../nbs/lib/runtime/randomness.ipynb #7f91ba4d
+def _accelerators() -> list[Any]:
+    cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     return [
-        random.getstate(),
-        (numpy[0], numpy[1].tolist(), *numpy[2:]),
-        torch.get_rng_state(),
         *cuda,
+        *([torch.mps._get_default_mps_generator()] if torch.backends.mps.is_available() else ()),
     ]
 
 
+def random_state() -> list[Any]:
+    """The global generators of Python, NumPy and PyTorch, as tensors and plain values."""
+    name, keys, *rest = cast(Any, np.random.get_state())
+    states = [generator.get_state() for generator in (torch.default_generator, *_accelerators())]
+    return [random.getstate(), (name, keys.tolist(), *rest), *states]
+
+
 def set_random_state(state: Sequence[Any]) -> None:
-    """Go back to a `random_state`."""
+    """Go back to a `random_state`, on the devices that are in use both then and now."""
     random.setstate(state[0])
     np.random.set_state(state[1])
-    torch.set_rng_state(state[2])
-    if state[3:] and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(state[3])
+    for generator, saved in zip(
+        (torch.default_generator, *_accelerators()), state[2:], strict=False
+    ):
+        generator.set_state(saved)
 
 
 @contextmanager
 def seeded(*name: object) -> Iterator[None]:
     """Seed the global generators of PyTorch, NumPy and Python for the length of a block."""
-    python, numpy, seed = random.getstate(), np.random.get_state(), seed_of(*name)
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-        torch.manual_seed(seed)
-        np.random.seed(seed % 2**32)
-        random.seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+    before, seed = random_state(), seed_of(*name)
+    for generator in (torch.default_generator, *_accelerators()):
+        generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        set_random_state(before)

@@ -7,24 +7,28 @@ __all__ = ['Key', 'StudySettings', 'compare']
 
 # %% ../../nbs/lib/studies/compare.ipynb #4ab01da6
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..data.load import load_dataset
+from ..data.load import load_dataset, standard_name
 from ..runs.folder import RunFolder, RunInUseError
 from ..runs.identity import EVALUATION
 from ..runs.logging import Callback
 from ..runs.plan import plan
+from ..runs.recipes import paper_recipe
 from ..runs.results import finished_run
-from ..runs.train import carry_out, checked_callbacks
+from ..runs.settings import read_parameters
+from ..runs.train import carry_out, checked_callbacks, done_already
+from ..runtime.device import pick_device
 from ..runtime.errors import InputError
 from ..runtime.files import locked, project_root, write_json
 from ..runtime.fingerprints import fingerprint
+from ..runtime.group import ALONE
 from ..runtime.options import comma_list, count_of, option
 from ..runtime.progress import say
-from .grid import Methods, Sweep, configurations
+from .grid import Configuration, Methods, Sweep, configurations
 from .study import Study
 
 # %% ../../nbs/lib/studies/compare.ipynb #8d682aca
@@ -59,6 +63,37 @@ def _require_comparable(folders: dict[Key, RunFolder]) -> None:
             )
 
 
+def _with_one_recipe(grid: list[Configuration]) -> list[Configuration]:
+    """Where `auto` would follow several papers: one that covers every method, else `quick`."""
+    given = {
+        c.label: read_parameters(c.parameters | {"model": None, "dataset": None}) for c in grid
+    }
+    free = [
+        c
+        for c in grid
+        if "recipe" not in given[c.label] and given[c.label].get("preset", "paper") == "paper"
+    ]
+
+    def books(choice: str) -> set[str | None]:
+        recipes = (
+            paper_recipe(choice, (*c.parts,), standard_name(c.parameters.get("dataset", "")))
+            for c in free
+        )
+        return {recipe and recipe["recipe"] for recipe in recipes}
+
+    asked = any("preset" in given[c.label] for c in free)
+    cuda = any(pick_device(given[c.label].get("device", "auto")).type == "cuda" for c in free)
+    if len(own := books("auto")) < 2 or not (asked or cuda):
+        return grid
+    covering = [book for book in ("sd", "tart") if book in own and books(book) == {book}]
+    choice = {"recipe": covering[0]} if covering else {} if asked else {"preset": "quick"}
+    for name, value in choice.items():
+        say(
+            f"The methods' papers differ, so all take {name}={value}. Set {name} to choose another."
+        )
+    return [replace(c, parameters=c.parameters | choice) if c in free else c for c in grid]
+
+
 def _home(study_dir: str | Path | None, folders: dict[Key, RunFolder]) -> Path:
     name = fingerprint(*((key, folder.path.name) for key, folder in folders.items()))[:8]
     path = Path(study_dir or project_root() / f"runs/study-{name}").expanduser().absolute()
@@ -81,12 +116,18 @@ def compare(
     if not (numbers := list(dict.fromkeys(count_of("A seed", seed, least=0) for seed in listed))):
         raise InputError("A study needs at least one seed.")
     grid = configurations(methods, sweep, {k: v for k, v in common.items() if v is not None})
+    grid = _with_one_recipe(grid)
     jobs = {(c.label, seed): c.parameters | {"seed": seed} for seed in numbers for c in grid}
     read, callbacks = cache(load_dataset), checked_callbacks(callbacks)
-    folders = {key: plan(read, **job).folder for key, job in jobs.items()}
+    folders, todo, reasons = {}, [], dict[Key, str]()
+    for key, job in jobs.items():
+        folders[key] = (planned := plan(read, **job)).folder
+        if not done_already(planned):
+            todo.append(key)
+        elif planned.remarks:
+            say(f"{key[0]}, seed {key[1]}, is finished. {' '.join(planned.remarks)}")
     _require_comparable(folders)
-    path, reasons = _home(study_dir, folders), {}
-    todo = [key for key, folder in folders.items() if not finished_run(folder)]
+    path = _home(study_dir, folders)
     say(f"{len(jobs)} runs, of which {len(todo)} are still to do.")
     for number, key in enumerate(todo, 1):
         say(f"\nRun {number} of {len(todo)}: {key[0]}, seed {key[1]}")
@@ -101,12 +142,17 @@ def compare(
 
     from robustnb.studies.report import write_study  # loads Matplotlib
 
-    with locked(path):
-        runs = {key: run for key, folder in folders.items() if (run := finished_run(folder))}
-        missing = {key: reasons.get(key, "not finished") for key in jobs if key not in runs}
-        names = [[*key, folder.path.name] for key, folder in folders.items()]
-        write_json(path / "study.json", {"format": 1, "runs": names})
-        write_study(study := Study(path, grid, runs, missing))
-    say(study.summary().to_string() if runs else "")
-    say(f"{len(missing)} runs have no result. Report: {path / 'README.md'}")
+    def report() -> Study:
+        with locked(path):
+            found = ((key, finished_run(replace(f, group=ALONE))) for key, f in folders.items())
+            runs = {key: run for key, run in found if run}
+            missing = {key: reasons.get(key, "not finished") for key in jobs if key not in runs}
+            names = [[*key, folder.path.name] for key, folder in folders.items()]
+            write_json(path / "study.json", {"format": 1, "runs": names})
+            write_study(study := Study(path, grid, runs, missing))
+        return replace(study, configurations=[])  # every process has those already
+
+    study = replace(next(iter(folders.values())).group.once(report), configurations=grid)
+    say(study.summary().to_string() if study.finished else "")
+    say(f"{len(study.missing)} runs have no result. Report: {path / 'README.md'}")
     return study

@@ -159,6 +159,9 @@ def _findings(study: Study) -> list[str]:
             "from a paired t-test, and p_holm is corrected for all the rows here. d is Cohen's.",
             differences_table(differences),
         ]
+    for own, base, apart in (pair for pair in study.pairs() if pair[2]):
+        untested = f"{own.label} is not tested against {base.label}: they also differ in "
+        sections.append(markdown_text(f"{untested}{', '.join(apart)}."))
     if any(configuration.swept for configuration in study.configurations):
         sections += [
             "## On validation images",

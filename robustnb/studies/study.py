@@ -7,13 +7,16 @@ __all__ = ['paired', 'holm', 'verdict', 'spread', 'Study']
 
 # %% ../../nbs/lib/studies/study.ipynb #26bba94a
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from ..methods.catalogue import PARTS, method_defaults
+from ..runs.identity import PLACES
 from ..runs.run import Run
 from .grid import Configuration, base_of
 
@@ -108,12 +111,21 @@ class Study:
         table = self.runs.groupby("label", sort=False)[["val_clean", "val_robust"]].agg(spread)
         return table.set_axis(["clean", "PGD-10"], axis=1)
 
+    def pairs(self) -> Iterator[tuple[Configuration, Configuration, list[str]]]:
+        """Each configuration and its base, with any other settings in which their runs differ."""
+        settings = {label: asdict(run.settings) for (label, _), run in self.finished.items()}
+        for own in (c for c in self.configurations if c.label in settings):
+            if (base := base_of(own, self.configurations)) and base.label in settings:
+                free = {*PLACES, *method_defaults([PARTS[name] for name in own.parts])}
+                free |= {"method", "seed", "preset", "recipe", "precision"}
+                free |= {"step_size"} if "steps" in free else set()
+                ours, theirs = settings[own.label], settings[base.label]
+                yield own, base, [k for k in ours if k not in free and ours[k] != theirs[k]]
+
     def differences(self) -> pd.DataFrame:
         """Each configuration minus its base, in points, on clean and worst-case accuracy."""
         runs, rows = self.runs, []
-        for configuration in self.configurations:
-            if (base := base_of(configuration, self.configurations)) is None:
-                continue
+        for configuration, base, _ in (pair for pair in self.pairs() if not pair[2]):
             ours, theirs = (runs[runs.label == c.label] for c in (configuration, base))
             pairs = ours.merge(theirs, on="seed", suffixes=("", "_base"))
             for name in self.headline if len(pairs) else ():

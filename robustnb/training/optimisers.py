@@ -58,7 +58,6 @@ def make_optimiser(
     """SGD with the settings `sgd`; with a `muon_lr`, Muon between the first layer and `head`."""
     weights = trainable(model)
     sgd["nesterov"] &= sgd["momentum"] > 0
-    sgd["fused"] = weights[0].is_cuda and precision != "fp16"  # which skips steps
     if not muon_lr:
         return torch.optim.SGD([{"params": weights, "share": 1}], **sgd)
     layers = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]

@@ -23,13 +23,14 @@ from ..methods.catalogue import build_method, method_defaults, parse_method, rea
 from ..methods.interface import NEEDS_INDICES, Setup, Step
 from ..models.adapter import frozen, modes_kept, train_mode, trainable
 from ..models.network import Network
-from ..runtime.device import pick_precision
+from ..runtime.device import pick_precision, sent, tuned_kernels
 from ..runtime.errors import InputError
 from ..runtime.group import ALONE, Group
 from ..runtime.options import count_of, option, parameters_of
 from ..runtime.progress import silence
 from ..runtime.randomness import seeded, stream
 from .optimisers import optimiser_like
+from .parallel import averaged_loss, unwrapped
 
 # %% ../../nbs/05_trainer.ipynb #8cad0250
 @dataclass(frozen=True)
@@ -106,7 +107,8 @@ class Trainer:
             weight for group in optimiser.param_groups for weight in group["params"]
         } & set(trainable(model)):
             raise InputError("Trainer needs a torch.optim optimiser of the model's own weights.")
-        self.model, self.method, self.optimisers = model, build_method(parts, values), [optimiser]
+        self.method, self.optimisers = build_method(parts, values), [optimiser]
+        self.model, self._callers = unwrapped(model)  # each of whom brings its own rows
         self.total_steps = None if total_steps is None else count_of("total_steps", total_steps)
         self.size = None if size is None else count_of("size", size)
         self.sample = None if sample is None else checked_samples(sample[0], sample[1], bounded)
@@ -121,6 +123,7 @@ class Trainer:
         with frozen(self.model), torch.no_grad():
             classes = network(example).logits.shape[1]
         require_classes(sample.labels, classes)
+        network.splits = not all(part.shardable for part in self.method.parts)
         self.setup = Setup(
             network,
             sample,
@@ -128,12 +131,13 @@ class Trainer:
             Threat.of(settings.eps, settings.norm, self.bounded),
             settings.steps,
             settings.attack_step(),
-            min(batch_size, len(sample.labels)),
+            min(batch_size, len(sample.labels) // group.size * group.size),
             settings.seed,
             self.method.base,
             self.method.names,
             Path(settings.cache_dir) if settings.cache_dir else None,
             numbered=self.size,
+            shards=ALONE if network.splits else group,
             **{"pretrained": True, **more},
         )
         for part in self.method.parts:
@@ -149,23 +153,29 @@ class Trainer:
                 part.prepare(self.setup)
         if extra := [w for part in self.method.parts for w in part.parameters() if w.requires_grad]:
             self.optimisers[1:] = [optimiser_like(self.optimisers[0], extra)]
+        alone = self.setup.network.group.size == 1
+        self._loss = self.method.loss if alone else averaged_loss(self.method, self.model, extra)
 
     def step(self, images: Any, labels: Any, indices: Any = None) -> dict[str, Tensor]:
         """Attack a batch and update the model. Returns `loss` and the method's other notes."""
         batch = checked_samples(images, labels, self.bounded, values=not self._start)
-        rows: Tensor = torch.empty(0).as_subclass(_NoIndices)
+        device, callers = trainable(self.model)[0].device, self._callers
         if not self._start:
-            first = None if self.sample else [tensor.cpu().clone() for tensor in batch]
-            self._begin({"batch_size": len(batch.labels), "first_batch": first})
+            first = [callers.whole(tensor).cpu().clone() for tensor in batch.to(device)]
+            self._begin(
+                {"batch_size": len(first[1]), "first_batch": None if self.sample else first}
+            )
         require_classes(batch.labels, self.setup.classes, wait=False)
-        images, labels = batch.to(device := self.generator.device)
+        whole = callers.whole if self.setup.network.splits else ALONE.whole
+        images, labels = map(whole, batch.to(device))
+        rows: Tensor = torch.empty(0).as_subclass(_NoIndices)
         if indices is not None and self.size is not None:
             rows = torch.as_tensor(indices)
             outside = rows.is_cpu and ((rows < 0) | (rows >= self.size)).any()
-            if outside or rows.shape != labels.shape or rows.is_floating_point():
+            if outside or rows.shape != batch.labels.shape or rows.is_floating_point():
                 raise InputError(f"indices must be a whole number below {self.size} an image.")
-            rows = rows.long().to(device)
-        with self._training(len(labels)):
+            rows = whole(sent(rows.long(), device))
+        with self._training(len(batch.labels)):
             return self.train_on(Batch(self._floats(images), labels, rows))
 
     def train_on(self, batch: Batch) -> dict[str, Tensor]:
@@ -180,7 +190,7 @@ class Trainer:
         step.lr = float(self.optimisers[0].param_groups[0]["lr"])
         for own in self.optimisers[1:]:
             own.param_groups[0]["lr"] = step.lr
-        with torch.enable_grad(), self.method.updating(step):
+        with torch.enable_grad(), tuned_kernels(), self.method.updating(step):
             self._backward(step)
             for optimiser in self.optimisers[::-1]:
                 if isinstance(optimiser, torch.optim.LBFGS):  # which searches along a line
@@ -192,15 +202,12 @@ class Trainer:
         return {k: torch.as_tensor(v).detach().float().mean() for k, v in step.notes.items()}
 
     def _backward(self, step: Step) -> Tensor:
-        loss = self.method.loss(step)
+        loss: Tensor = self._loss(step)
         for optimiser in self.optimisers:
             optimiser.zero_grad()
         self.scaler.scale(loss).backward()
         weights = (w for o in self.optimisers for group in o.param_groups for w in group["params"])
-        self.setup.network.group.average(
-            gradients := [w.grad for w in weights if w.grad is not None]
-        )
-        norm = torch.nn.utils.get_total_norm(gradients)
+        norm = torch.nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
         if self.scaler.is_enabled():  # an overflow is routine: it skips the step and scales down
             norm = (norm / self.scaler.scale(torch.ones_like(norm))).nan_to_num(0, 0)
         step.notes["gradient_norm"] = norm
@@ -213,9 +220,10 @@ class Trainer:
         if not (sample := start["first_batch"] or self.sample):
             raise InputError("That state was saved by a Trainer with a sample. Give it again.")
         images, labels = sample
-        images = images if images.dtype == torch.uint8 else self._floats(images)
+        if (images.dtype, trainable(self.model)[0].dtype) != (torch.uint8, torch.float32):
+            images = self._floats(images)
         with silence(), self._training(min(start["batch_size"], len(labels))):
-            self.set_up(Samples(images, labels), start["batch_size"])
+            self.set_up(Samples(images, labels), start["batch_size"], self._callers)
             self.prepare()
         self._start = start
 
@@ -224,8 +232,9 @@ class Trainer:
         models = nn.ModuleList(
             [self.model, *self.method.modules()] if self._start else [self.model]
         )
-        with modes_kept(models):
-            if not self.model.training:
+        plain = torch.autocast(trainable(self.model)[0].device.type, enabled=False)
+        with modes_kept(models), plain:
+            if not any(layer.training for layer in self.model.modules()):
                 train_mode(self.model)
             for layer in models.modules() if count == 1 else ():
                 layer.training &= not isinstance(layer, _BatchNorm)

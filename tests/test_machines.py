@@ -1,0 +1,188 @@
+"""Drivers, memory, global flags and file systems, as they are on GPU machines and clusters."""
+
+import errno
+import fcntl
+import os
+import signal
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from helpers import TINY, in_a_process, tiny, with_batchnorm
+from torch import nn
+
+import robustnb as rn
+from robustnb.geometry.tangent import sampled_basis
+from robustnb.runs.plan import plan
+from robustnb.runs.presets import resolve
+from robustnb.runs.settings import read_parameters
+from robustnb.runtime import device, files
+from robustnb.studies.compare import _with_one_recipe
+from robustnb.studies.grid import configurations
+
+
+def test_with_an_old_driver_it_runs_on_the_cpu_and_says_why(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.warns(UserWarning, match="Running on the CPU.*driver"):
+        assert tiny(device="auto", attacks="fgsm").settings.device == "cpu"
+    with pytest.raises(rn.InputError, match="driver"):
+        tiny(device="cuda")
+
+
+class Cramped(nn.Sequential):
+    """Has room for a training batch, and outside a training step for only five images."""
+
+    def forward(self, images):
+        if len(images) > (32 if torch.backends.cudnn.benchmark else 5):
+            raise torch.OutOfMemoryError
+        return super().forward(images)
+
+
+def test_running_out_of_memory_in_validation_and_evaluation_costs_nothing():
+    model, given = with_batchnorm(), {"attacks": "fgsm", "eval_size": 100, "train_size": 256}
+    cramped, roomy = (tiny(model=m, **given) for m in (Cramped(*model), model))
+    assert cramped.history.val_fgsm.equals(roomy.history.val_fgsm)
+    assert cramped.results["accuracy"]["last"] == roomy.results["accuracy"]["last"]
+
+
+def test_with_no_room_at_all_the_weights_are_kept(monkeypatch):
+    def overflow(*_, **__):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError, match="Set device to cpu"):
+        patch.setattr("robustnb.evaluation.suite.Suite.survivors", overflow)
+        tiny(attacks="fgsm")
+    monkeypatch.setattr(rn.Trainer, "prepare", None)
+    assert "fgsm" in tiny(attacks="fgsm").results["accuracy"]["best"]
+
+
+def flags():
+    backends = torch.backends
+    return (
+        backends.cuda.matmul.fp32_precision,
+        backends.cudnn.conv.fp32_precision,
+        backends.cudnn.benchmark,
+    )
+
+
+def test_fp32_is_true_where_we_say_so_and_the_callers_flags_come_back(digits):
+    model, seen = with_batchnorm(), []
+    model.register_forward_pre_hook(lambda *_: seen.append(flags()))
+    trainer = rn.Trainer(model, "at", torch.optim.SGD(model.parameters()), steps=1)
+    trainer.step(*(few := digits.test.take(slice(8))))
+    jobs = {
+        ("tf32", "tf32", True): lambda: trainer.step(*few),
+        ("ieee", "ieee", False): lambda: (
+            rn.evaluate(model, *few, attacks="fgsm"),
+            sampled_basis(model, few.images[:1] / 255),
+        ),
+    }
+    with device.true_fp32():  # which puts this test's own changes back
+        torch.set_float32_matmul_precision("high")
+        torch.backends.cudnn.allow_tf32 = True
+        before = flags()
+        for expected, job in jobs.items():
+            seen.clear(), job()
+            assert set(seen) == {expected} and flags() == before
+        assert torch.get_float32_matmul_precision() == "high" and torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "limit", "used"),
+    [
+        ("0::/job/step", "", "memory.max", "anon"),
+        ("4:memory:/job/step", "memory/", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_a_limit_on_any_ancestor_cgroup_is_seen(line, folder, limit, used):
+    Path("proc").write_text(f"3:cpu,cpuacct:/other\n{line}\n")
+    for group, text in (("job", "5000\n"), ("job/step", "max\n")):
+        (path := Path("root", folder + group)).mkdir(parents=True)
+        (path / limit).write_text(text)
+        (path / "memory.stat").write_text(f"file 3000\n{used} 1000\n")
+    assert list(device._cgroup_room(Path("proc"), Path("root"))) == [4000]
+
+
+def test_memory_checks_see_the_job_the_gpu_and_train_size(monkeypatch):
+    images, labels = np.zeros((200, 4, 4), np.uint8), np.arange(200) % 2
+    np.savez("d.npz", x_train=images, y_train=labels, x_test=images[:2], y_test=labels[:2])
+    monkeypatch.setattr(device, "_cgroup_room", lambda: [200 * 40 * 40 * 1.5])
+    given = TINY | {"dataset": "d.npz", "image_size": 40, "model": "mlp"}
+    with pytest.raises(rn.InputError, match="smaller image_size or train_size"):
+        plan(**given | {"train_size": None})
+    assert plan(**given | {"train_size": 32}).folder.config["data"]["train"] == 32
+    for name, value in (
+        ("mem_get_info", (100, 999)),
+        ("memory_reserved", 50),
+        ("memory_allocated", 20),
+    ):
+        monkeypatch.setattr(torch.cuda, name, lambda _, value=value: value)
+    assert device.free_memory(torch.device("cuda")) == 130
+
+
+def no_flock(*_):
+    raise OSError(errno.ENOSYS, "Function not implemented")
+
+
+def killed_without_flock():
+    fcntl.flock, files.LEASE = no_flock, 0.5
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("socket.gethostname", lambda: "another-node")
+        tiny(run_dir="run", callbacks=[lambda *_: os.kill(os.getpid(), signal.SIGKILL)])
+
+
+def test_a_killed_job_resumes_where_there_is_no_flock(monkeypatch):
+    assert in_a_process(killed_without_flock) == -signal.SIGKILL and Path("run/.lease").exists()
+    monkeypatch.setattr(fcntl, "flock", no_flock)
+    monkeypatch.setattr(files, "LEASE", 0.5)
+    with plan(**TINY, run_dir="run").folder.claimed(), pytest.raises(rn.InputError, match="in use"):
+        tiny(run_dir="run")
+    assert len(tiny(run_dir="run").history) == 2
+
+
+class Late(nn.Sequential):
+    def forward(self, images):
+        logits = self[0](images.flatten(1))
+        self.passes = getattr(self, "passes", 0) + self.training
+        return logits + self[1](logits) if self.passes > 2 else logits
+
+
+def test_a_weight_whose_first_gradient_comes_late_is_trained():
+    model = Late(nn.Linear(64, 10), nn.Linear(10, 10))
+    assert not plan(**TINY, model=model).loop.optimiser.defaults["fused"]
+    assert not torch.equal(tiny(model=model).model[1].weight, model[1].weight)
+
+
+@pytest.mark.parametrize(
+    ("methods", "expected"),
+    [
+        ("at,at+sd,at+tart", {("sd", "wrn-34-10", 400)}),
+        ("mart,mart+tart,at", {("tart", "wrn-32-10", 100)}),
+        ("fat,at+sd", {("auto", "small", 30)}),
+        ("fat,fat+sd", {("auto", "small", 30)}),
+        ("at,mine=at+tart[recipe=tart]", {("sd", "wrn-34-10", 400), ("tart", "wrn-32-10", 100)}),
+    ],
+)
+def test_a_study_on_cuda_has_one_recipe(methods, expected, digits, monkeypatch):
+    for module in ("studies.compare", "runs.presets"):
+        monkeypatch.setattr(f"robustnb.{module}.pick_device", lambda _: torch.device("cuda"))
+    grid = _with_one_recipe(
+        configurations(methods, None, {"dataset": "cifar10", "precision": "fp32"})
+    )
+    found = [SimpleNamespace(**resolve(read_parameters(c.parameters), digits)) for c in grid]
+    assert {(f.recipe, f.model, f.epochs) for f in found} == expected
+
+
+def test_a_pair_that_differs_in_more_than_its_method_is_not_tested():
+    @rn.register
+    class Longer(rn.AddOn):
+        name = "longer"
+
+    study = rn.compare("at,at+longer,at+las", "0", **TINY, model="mlp", las_network="mlp")
+    assert list(study.differences().index) == ["at+longer", "at+las"]
+    study.finished["at+longer", 0].config["settings"]["epochs"] = 9  # as another recipe would
+    assert list(study.differences().index) == ["at+las"]
+    assert [apart for *_, apart in study.pairs()] == [["epochs"], []]
