@@ -51,7 +51,7 @@ class TART(AddOn):
     )
 
     @property
-    def shardable(self) -> bool:  # type: ignore[override]
+    def shardable(self) -> bool:
         return self.share == 0.5 and self.decide_after is None  # or shards would differ in size
 
     def check(self, setup: Setup) -> None:

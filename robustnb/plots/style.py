@@ -56,7 +56,7 @@ _STYLE |= {"lines.markersize": 4, "legend.frameon": False, "axes.formatter.useof
 @contextmanager
 def panels(
     count: int, columns: int = 3, size: tuple[float, float] = (3.2, 2.6), **kinds: Any
-) -> Iterator[tuple[Figure, list[Axes]]]:
+) -> Iterator[tuple[Figure, list[Any]]]:
     """A figure with `count` panels of `size` inches. A notebook shows it when a cell returns it."""
     columns = min(columns, count)
     rows = math.ceil(count / columns)

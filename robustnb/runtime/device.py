@@ -29,7 +29,9 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 def pick_device(name: str = "auto") -> torch.device:
     """The named device; for `auto`, CUDA where it works."""
-    name, count, works = name.strip().lower(), torch.cuda.device_count(), torch.cuda.is_available()
+    if (name := name.strip().lower()) == "cpu":
+        return torch.device(name)
+    count, works = torch.cuda.device_count(), torch.cuda.is_available()
     why = f"PyTorch sees {count} CUDA devices" + (
         ", but cannot use their driver. Update it" if count and not works else ""
     )

@@ -62,10 +62,8 @@ def _named_by(function: Any) -> dict[str, Any]:
     steps = [step for code in _nested(function.__code__) for step in dis.get_instructions(code)]
     names = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     dotted = {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
-    found, spaces = (
-        {"__defaults": [function.__defaults__, function.__kwdefaults__]},
-        [function.__globals__],
-    )
+    found = {"__defaults": [function.__defaults__, function.__kwdefaults__]}
+    spaces = [function.__globals__]
     for space in spaces:
         for name in (names if space is spaces[0] else dotted) & space.keys():
             if not inspect.ismodule(value := space[name]):

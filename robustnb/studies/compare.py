@@ -79,7 +79,7 @@ def _with_one_recipe(grid: list[Configuration]) -> list[Configuration]:
             paper_recipe(choice, (*c.parts,), standard_name(c.parameters.get("dataset", "")))
             for c in free
         )
-        return {recipe and recipe["recipe"] for recipe in recipes}
+        return {recipe["recipe"] if recipe else None for recipe in recipes}
 
     asked = any("preset" in given[c.label] for c in free)
     cuda = any(pick_device(given[c.label].get("device", "auto")).type == "cuda" for c in free)

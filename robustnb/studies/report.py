@@ -62,9 +62,10 @@ def plot_tradeoff(runs: pd.DataFrame, bases: Mapping[str, str]) -> Figure:
             if bases.get(label) in means.index:
                 axes.plot(*means.loc[[bases[label], label]].T.to_numpy(), ":", color=GREY, lw=0.8)
             own = {"color": look["color"], "label": f"{number}  {look['label']}", "lw": 0.8}
-            axes.errorbar(x, y, *stds.loc[label][::-1], fmt="o", **own)
+            axes.errorbar(x, y, stds.worst[label], stds.clean[label], "o", **own)
+            beside = {"textcoords": "offset points", "ha": "right" if number % 2 else "left"}
             axes.annotate(
-                str(number), (x, y), (3, 3), textcoords="offset points", color=look["color"]
+                str(number), (x, y), (3 * (-1) ** number, 3), color=look["color"], **beside
             )
         axes.set(xlabel="clean test accuracy (%)", ylabel="worst-case test accuracy (%)")
         axes.set_title("Mean and std over the seeds. Dotted: from a method's base")
