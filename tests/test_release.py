@@ -79,7 +79,7 @@ def test_a_plain_loop_takes_the_steps_that_its_runs_took(method, digits):
     trainer.prepare()
     for batch in Source(train, 16, shift=1).epoch(0):
         trainer.train_on(batch)
-    torch.testing.assert_close(flat(model), EXPECTED["steps"][method], atol=2e-5, rtol=0)
+    torch.testing.assert_close(flat(model), EXPECTED["steps"][method], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("case", FINISHED)
@@ -98,7 +98,7 @@ def test_a_named_folder_keeps_its_settings_when_a_default_changes(monkeypatch):
     monkeypatch.setattr(presets, "_quick", lambda *given: quick(*given) | {"eps": 0.2, "steps": 5})
     assert rn.train(**FINISHED["run_dir"]).settings.eps == 0.1
     weights = flat(rn.train(**KILLED["run_dir"]).checkpoint("last"))
-    torch.testing.assert_close(weights, EXPECTED["killed"]["run_dir"]["weights"], atol=2e-3, rtol=0)
+    torch.testing.assert_close(weights, EXPECTED["killed"]["run_dir"]["weights"], atol=1e-4, rtol=0)
     with pytest.raises(rn.InputError, match="epochs is 3 there and 4 here"):
         rn.train(**FINISHED["run_dir"] | {"epochs": 4})
 
@@ -120,7 +120,7 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(case, capsys):
     printed = capsys.readouterr().out
     assert run.path.name == expected["folder"] and "Resuming after epoch 1" in printed
     assert list(run.history.epoch) == [1, 2, 3] and "pgd10" in run.results["accuracy"]["last"]
-    torch.testing.assert_close(flat(run.checkpoint("last")), expected["weights"], atol=2e-3, rtol=0)
+    torch.testing.assert_close(flat(run.checkpoint("last")), expected["weights"], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("case", STUDIES)

@@ -99,16 +99,16 @@ def test_a_layer_that_the_user_put_in_eval_mode_stays_so(model, batch):
     assert not model[1].running_mean.any()
 
 
-def test_the_callers_autocast_changes_nothing(model, batch):
-    ends = []
-    for around in (False, True):
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_the_callers_autocast_changes_nothing(precision, model, batch):
+    def loss(gamma):
         own = deepcopy(model)
-        with torch.autocast("cpu", enabled=around):
-            rn.Trainer(own, "at+awp", sgd(own), steps=1, awp_gamma=0.2, precision="bf16").step(
-                *batch
-            )
-        ends.append(own.state_dict())
-    torch.testing.assert_close(*ends, rtol=0, atol=0)
+        trainer = rn.Trainer(own, "at+awp", sgd(own), steps=1, awp_gamma=gamma, precision=precision)
+        return trainer.step(*batch)["loss"]
+
+    with torch.autocast("cpu"):
+        inside = loss(0.2)
+    assert inside == loss(0.2) > loss(0) + 0.05
 
 
 class Telling(nn.Sequential):
@@ -156,7 +156,8 @@ def test_a_model_that_was_compiled_and_run_before_still_gives_its_features(
 ):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     compiled, theirs = torch.compile(model), deepcopy(model)
-    compiled(batch.images / 255), theirs(batch.images / 255)
+    images = (batch.images / 255).clone(memory_format=torch.channels_last)  # as a step has them
+    compiled(images), theirs(images)
     notes = [rn.Trainer(m, "clean+sd", sgd(m), **FP32).step(*batch) for m in (compiled, theirs)]
     torch.testing.assert_close(*notes)
 

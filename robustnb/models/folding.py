@@ -8,7 +8,6 @@ __all__ = ['Folds', 'find_folds', 'folded_copy']
 # %% ../../nbs/lib/models/folding.ipynb #7cc75a6c
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -65,15 +64,9 @@ def find_folds(model: nn.Module, example: Tensor, spare: nn.Module | None = None
         nodes[layer].append((output if type(layer) is nn.Conv2d else batch).grad_fn)
         return output
 
-    def bypassed(original: nn.Module, called: nn.Module, _: Any) -> None:
-        nodes[original] += [None] * (called is original)
-
     copy = _copied(model, {layer: partial(watched, layer) for layer in nodes})
     before = [dict(vars(module)) for module in copy.modules()]
-    with ExitStack() as hooks:
-        for layer in nodes:
-            hooks.enter_context(layer.register_forward_pre_hook(partial(bypassed, layer)))
-        readers = _readers(logits_of(copy, example.clone().requires_grad_()))
+    readers = _readers(logits_of(copy, example.clone().requires_grad_()))
     for module, had in zip(copy.modules(), before, strict=True):
         if any(had.get(name) is not value for name, value in vars(module).items()):
             return {}  # `forward` leaves something on the model, where the user may look for it

@@ -108,10 +108,9 @@ class Network:
             if self.head is not None:
                 stack.enter_context(self.head.register_forward_pre_hook(self._keep_features))
             if self._low:
-                stack.enter_context(
-                    torch.autocast(batch.device.type, self._low, cache_enabled=False)
-                )
+                stack.enter_context(torch.autocast(batch.device.type, self._low))
             logits = self._logits_of(layers, batch, self.layout)
+        torch.clear_autocast_cache()
         seen, self._features = self._features, []
         features = seen[0].flatten(1)[: len(batch)] if seen else logits[:, :0]
         return Output(logits, at_least_fp32(features))
