@@ -105,10 +105,14 @@ def test_las_strategy_update(monkeypatch):
     """The attacks' results are read off as they pass; all that follows from them is recomputed."""
     step, seen = example_step(Method(AT(), [las := LAS(lr=0.5, network="mlp")])), {"tests": []}
     model, strategy = deepcopy(step.setup.network.model), deepcopy(las.strategy.model)
-    budget_each, pgd, pgd_examples = las_module.budget_each, las_module.pgd, las_module.pgd_examples
+    eps_for_each, pgd, pgd_examples = (
+        las_module.eps_for_each,
+        las_module.pgd,
+        las_module.pgd_examples,
+    )
     object.__setattr__(step.setup, "steps", 10)  # the authors' own, so that the menus are unscaled
     monkeypatch.setattr(
-        las_module, "budget_each", lambda *a: budget_each(*seen.setdefault("choice", a))
+        las_module, "eps_for_each", lambda *a: eps_for_each(*seen.setdefault("choice", a))
     )
     monkeypatch.setattr(las_module, "pgd", lambda *a: seen.setdefault("examples", pgd(*a)))
     monkeypatch.setattr(

@@ -32,6 +32,7 @@ from robustnb.methods.sd import shrink, span
 from robustnb.methods.trades import TRADES, trades_loss
 from robustnb.models.build import build_model
 from robustnb.models.network import Network, Output
+from robustnb.runtime.group import ALONE
 
 ORACLES = json.loads(Path(__file__).with_name("oracles.json").read_text())
 
@@ -118,6 +119,7 @@ def test_gairat(name):
     close(gairat_weights(given.kappa, given.steps, *options), expected.weights)
     step = SimpleNamespace(labels=given.labels, output=Output(given.logits_adv, None), notes={})
     step.marks, step.progress, step.setup = {"kappa": given.kappa.double()}, 1, given
+    step.whole, given.shards = ALONE.whole, ALONE
     close(loss := GAIRAT(*options).loss(step), expected.loss)
     gradients_match(loss, given, expected)
 
@@ -211,6 +213,7 @@ def test_rat():
     step = SimpleNamespace(
         setup=setup, labels=given.labels, clean_output=clean, output=adversarial, notes={}
     )
+    step.whole = ALONE.whole
     close(loss := Method(setup.base, [RAT(given.alpha)]).loss(step), expected.loss)
     gradients_match(loss, given, expected)
 

@@ -96,7 +96,9 @@ def test_calibration_follows_algorithm_1():
         literal(step.output.features.double(), step.labels, 0.5, 0.05, "identity").abs().item()
     )
     loss = F.cross_entropy(step.output.logits, step.labels).item()
-    assert sd.divisors.tolist() == pytest.approx([diverge / loss, diverge / (2 * loss)], rel=0.05)
+    assert sd.normalisers.tolist() == pytest.approx(
+        [diverge / loss, diverge / (2 * loss)], rel=0.05
+    )
 
 
 def test_the_papers_start():

@@ -56,7 +56,7 @@ def plot_tradeoff(runs: pd.DataFrame, bases: Mapping[str, str]) -> Figure:
     """Clean against worst-case accuracy, from runs.csv, with a line from each label's base."""
     groups = (100 * runs.set_index("label")[["clean", "worst"]]).groupby("label", sort=False)
     means, stds = groups.mean(), groups.std()
-    with panels(1, size=(7, 4.2)) as (figure, (axes,)):
+    with panels(1, size=(6.4, 4.4)) as (figure, (axes,)):
         for number, (label, look) in enumerate(looks(means.index).items(), 1):
             x, y = means.loc[label]
             if bases.get(label) in means.index:
@@ -69,7 +69,10 @@ def plot_tradeoff(runs: pd.DataFrame, bases: Mapping[str, str]) -> Figure:
             )
         axes.set(xlabel="clean test accuracy (%)", ylabel="worst-case test accuracy (%)")
         axes.set_title("Mean and std over the seeds. Dotted: from a method's base")
-        axes.set_aspect("equal", "datalim")
+        limits = {"xlim": axes.get_xlim(), "ylim": axes.get_ylim()}
+        side = max(high - low for low, high in limits.values())
+        tops = {name: min(100.5, (low + high + side) / 2) for name, (low, high) in limits.items()}
+        axes.set(aspect=1, **{name: (top - side, top) for name, top in tops.items()})
         figure.legend(loc="outside right upper")
     return figure
 
