@@ -251,7 +251,7 @@ def test_models_in_float64_or_scripted(change, model, batch):
     model = change(model)
     method = "lbgat+awp+tart" + "+sd" * (change is nn.Module.double)
     assert (
-        rn.Trainer(model, method, sgd(model), steps=1, lbgat_teacher="mlp")
+        rn.Trainer(model, method, sgd(model), steps=1, lbgat_teacher="mlp", precision="bf16")
         .step(*batch)["loss"]
         .isfinite()
     )

@@ -100,8 +100,9 @@ def folded_copy(
     plain = {None, *_foldable(model)}  # the user may have changed some since
     for convolution, norm in ((c, n) for c, n in folds.items() if {c, n} <= plain):
         weight, bias = _absorbed(convolution, norm)
-        weight = weight.to(dtype, memory_format=layout or torch.preserve_format)
-        bias = None if bias is None else bias.to(dtype)
+        low = None if weight.dtype == torch.float64 else dtype  # autocast leaves float64 alone
+        weight = weight.to(low, memory_format=layout or torch.preserve_format)
+        bias = None if bias is None else bias.to(low)
         forwards[convolution] = partial(convolution._conv_forward, weight=weight, bias=bias)
         if norm is not None:
             forwards[norm] = lambda batch: batch
