@@ -36,7 +36,8 @@ def torchrun(jobs, processes=2):
     """The finished command, and what each process's jobs returned."""
     launch = f"--nproc-per-node={processes} --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
     script = ["--local-addr=127.0.0.1", ROOT / "tests/two_processes.py", json.dumps(jobs)]
-    done = python("-m", "torch.distributed.run", *launch.split(), *script, GLOO_SOCKET_IFNAME="lo")
+    quiet = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONWARNINGS": "ignore"}  # so that a failure stands out
+    done = python("-m", "torch.distributed.run", *launch.split(), *script, **quiet)
     return done, [json.loads(file.read_text()) for file in sorted(Path().glob("found-*.json"))]
 
 
@@ -69,6 +70,7 @@ def test_two_processes_work_as_one_does():
     }
     done, (first, second) = torchrun(jobs | TRAFFIC)
     assert done.returncode == 0, done.stderr
+    assert "gloo" not in Path("threads-1.txt").read_text(), "these can abort Python's shutdown"
 
     Path("one").mkdir()
     for number, (method, run) in enumerate(runs.items()):

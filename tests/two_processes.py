@@ -1,5 +1,6 @@
 """What test_processes.py has torchrun start: the jobs in its JSON argument, one after another."""
 
+import atexit
 import json
 import os
 import signal
@@ -64,7 +65,13 @@ def command(line):
     return main(line)
 
 
+def note_threads():
+    names = [file.read_text() for file in Path("/proc/self/task").glob("*/comm")]
+    Path(f"threads-{os.environ['RANK']}.txt").write_text("".join(names))
+
+
 if __name__ == "__main__":
+    atexit.register(note_threads)  # the last to run
     sys.modules["robustnb.runs.train"].SAVE_EVERY, found = 0, {}
     for name, (job, parameters) in json.loads(sys.argv[1]).items():
         found[name] = globals()[job](**parameters)

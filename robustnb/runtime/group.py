@@ -7,10 +7,12 @@ __all__ = ['T', 'ALONE', 'Group', 'join_group']
 
 # %% ../../nbs/lib/runtime/group.ipynb #85517df7
 import atexit
+import gc
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -125,7 +127,7 @@ class Group:
 
 ALONE = Group()
 
-
+# %% ../../nbs/lib/runtime/group.ipynb #26658f9e
 def join_group(device: torch.device) -> Group:
     """The job that `torchrun` started this process in, if it did."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
@@ -133,8 +135,10 @@ def join_group(device: torch.device) -> Group:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
+        import_module("torch.distributed.nn")
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=3)
         )
         atexit.register(dist.destroy_process_group)
+        atexit.register(gc.collect)  # runs first
     return Group(dist.get_rank(), dist.get_world_size())
