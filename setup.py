@@ -17,6 +17,12 @@ setup(
     packages=find_packages(include=["robustnb", "robustnb.*"]),
     package_data={"robustnb": ["py.typed"]},
     install_requires=project["requirements"].split(),
-    extras_require={"tensorboard": ["tensorboard"], "dev": project["dev_requirements"].split()},
+    extras_require={
+        "tensorboard": ["tensorboard"],
+        "timm": ["timm"],
+        "hf": ["transformers"],
+        "onnx": ["onnx", "onnxscript"],
+        "dev": project["dev_requirements"].split(),
+    },
     entry_points={"nbdev": ["robustnb = robustnb._modidx:d"]},
 )

@@ -17,6 +17,7 @@ from .geometry.tangent import TangentSpaces
 from .methods.catalogue import register
 from .methods.interface import AddOn, Base, Setup, Step
 from .methods.sd import sd_loss
+from .models.load import load_model
 from .runtime.errors import InputError
 from .runtime.options import option
 from .studies.compare import compare
@@ -41,6 +42,7 @@ __all__ = [
     "evaluate",
     "gram_difference",
     "load_dataset",
+    "load_model",
     "load_run",
     "option",
     "register",

@@ -5,29 +5,29 @@
 # %% auto #0
 __all__ = ['ExportSettings', 'parse', 'main']
 
-# %% ../nbs/lib/main.ipynb #560ca9ad
+# %% ../nbs/lib/main.ipynb #354e4344
 import argparse
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from . import __version__
 from .data.load import DATASETS
-from .evaluation.suite import ATTACKS
+from .evaluation.attacks import ATTACKS
 from .experiments.timing import BenchmarkSettings
 from .methods.catalogue import PARTS, parse_method
 from .methods.interface import AddOn
-from .models.build import NETWORKS
+from .models.build import FAMILIES, NETWORKS
 from .runs.checkpoints import EvaluationSettings, evaluate_checkpoint
 from .runs.presets import PRESETS
-from .runs.run import load_run
+from .runs.run import TRUST_HELP, load_run
 from .runs.settings import all_parameters
 from .runs.train import train
 from .runtime.device import pick_device
 from .runtime.errors import InputError, unknown
 from .runtime.group import join_group
-from .runtime.options import Parameter, option, parameters_of
+from .runtime.options import Parameter, option, parameters_of, read_settings
 from .runtime.progress import say
 from .studies.compare import StudySettings, compare
 
@@ -37,7 +37,12 @@ class ExportSettings:
     """What to export."""
 
     run_dir: str | None = option(None, "The run folder.")
-    output: str = option("model.pt2", "The file to write.")
+    output: str = option(
+        "model.pt2", "The file: .pt2 for torch.export, .onnx, or .safetensors for plain weights."
+    )
+    checkpoint: Literal["best", "last"] = option("best", "Which of the run's models.")
+    weights_only: bool = option(False, "Whether a .pt file gets a state dict, and not a program.")
+    trust_code: bool = option(False, TRUST_HELP)
 
 
 def _evaluate(**parameters: Any) -> None:
@@ -59,9 +64,10 @@ def _benchmark(**parameters: Any) -> None:
 
 
 def _export(**parameters: Any) -> None:
-    if (plan := ExportSettings(**parameters)).run_dir is None:
+    if (plan := read_settings(ExportSettings, parameters)).run_dir is None:
         raise InputError("Give the run to export: --run-dir PATH.")
-    say(f"Wrote {load_run(plan.run_dir).export(plan.output)}")
+    run = load_run(plan.run_dir, trust_code=plan.trust_code)
+    say(f"Wrote {run.export(plan.output, plan.checkpoint, weights_only=plan.weights_only)}")
 
 
 def _compare(**parameters: Any) -> None:
@@ -73,7 +79,7 @@ def _list() -> None:
     methods = {("+" if issubclass(p, AddOn) else "") + n: p.__doc__ for n, p in PARTS.items()}
     models = {name: getattr(make, "func", make).__doc__ for name, make in NETWORKS.items()}
     models |= {"narrow": "small, half as wide.", "medium": "small, twice as wide."}
-    models["wrn-DEPTH-WIDTH"] = "A wide ResNet, such as wrn-34-10."
+    models |= {"preactresnet18-silu": "preactresnet18 with SiLU."} | FAMILIES
     kinds: dict[str, Any] = {
         "Methods": methods,
         "Models": models,
@@ -81,7 +87,7 @@ def _list() -> None:
         "Presets": PRESETS,
     }
     for kind, entries in (kinds | {"Attacks": ATTACKS}).items():
-        say("\n".join([kind, *(f"  {name:<20} {text}" for name, text in entries.items())]))
+        say("\n".join([kind, *(f"  {name:<27} {text}" for name, text in entries.items())]))
 
 
 def _commands() -> dict[str, tuple[Callable[..., object], Mapping[str, Parameter], str]]:
@@ -91,7 +97,7 @@ def _commands() -> dict[str, tuple[Callable[..., object], Mapping[str, Parameter
         "evaluate": (_evaluate, parameters_of(EvaluationSettings), "Attack a run, or any weights."),
         "compare": (_compare, parameters_of(StudySettings) | shared, "Compare methods over seeds."),
         "benchmark": (_benchmark, parameters_of(BenchmarkSettings), "Time methods and peers."),
-        "export": (_export, parameters_of(ExportSettings), "Save a run's model for torch.export."),
+        "export": (_export, parameters_of(ExportSettings), "Save a run's model for use elsewhere."),
         "list": (_list, {}, "Name the methods, models, data sets, presets and attacks."),
     }
 

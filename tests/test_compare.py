@@ -17,11 +17,9 @@ SMALL = TINY | {"model": "mlp", "epochs": 1, "attacks": "fgsm", "eval_size": 200
 
 def test_the_report_agrees_with_its_runs_and_with_scipy():
     label = r"=a|b $\x$ 50%"
-    study = rn.compare(
-        {"at": "at", label: "at+tart"}, [0, 1, 2], {"lr": [0.05, 0.1]}, "study", **SMALL
-    )
+    study = rn.compare({"at": "at", label: "at+tart"}, [0, 1, 2], None, "study", lr=0.1, **SMALL)
     table = pd.read_csv("study/runs.csv")
-    assert list(table)[:5] == ["label", "seed", "clean", "fgsm", "worst"] and len(table) == 12
+    assert {"label", "seed", "clean", "clean_all", "fgsm", "worst"} <= {*table} and len(table) == 6
     ours, base = (
         [
             100 * rn.train(**SMALL, method=m, lr=0.1, seed=s).results["accuracy"]["best"]["worst"]
@@ -29,15 +27,17 @@ def test_the_report_agrees_with_its_runs_and_with_scipy():
         ]
         for m in ("at+tart", "at")
     )
-    assert (100 * table[table.label == f"'{label}, lr=0.1"].worst).tolist() == pytest.approx(ours)
+    assert (100 * table[table.label == f"'{label}"].worst).tolist() == pytest.approx(ours)
     row, expected = study.differences().iloc[-1], stats.ttest_rel(ours, base)
-    assert row.base == "at, lr=0.1"
+    assert row.base == "at"
     assert [row.p, row.low, row.high] == pytest.approx(
         [expected.pvalue, *expected.confidence_interval()]
     )
     assert r"=a\|b \$\\x\$ 50%" in Path("study/README.md").read_text()
     assert r"=a\textbar{}b \$\textbackslash{}x\$ 50\%" in Path("study/table.tex").read_text()
-    assert Path("study/sensitivity-lr.png").exists() and len(list(Path("runs").iterdir())) == 12
+    assert (
+        r"\toprule" in Path("study/table.tex").read_text() and len([*Path("runs").iterdir()]) == 6
+    )
 
 
 def test_a_killed_study_goes_on_and_a_failure_is_reported(monkeypatch):
@@ -82,11 +82,24 @@ def test_text_around_the_report_outlives_a_rerun():
     assert text.count("Test accuracy in percent") == 1 and "| at+sd |" in text
 
 
-def test_a_sweep_is_shown_on_validation_images():
+def test_a_sweep_is_shown_on_validation_images(capsys):
     rn.compare("at", "0", "lr=0.05,0.1", "study", **SMALL)
+    printed = capsys.readouterr().out
     last = rn.train(**SMALL, lr=0.1).history.iloc[-1]
     row = f"| at, lr=0.1 | {100 * last.val_clean:.1f} | {100 * last.val_robust:.1f} |"
-    assert row in Path("study/README.md").read_text().partition("## On validation")[2]
+    page = Path("study/README.md").read_text()
+    assert row in page and "Test accuracy" not in page and "worst" not in printed
+    assert pd.read_csv("study/runs.csv").lr.tolist() == [0.05, 0.1]
+    assert Path("study/sensitivity-lr.png").exists()
+
+
+def test_a_baseline_is_what_all_others_are_compared_with():
+    study = rn.compare("at,trades,half=at[lr=0.02]", "0,1", baseline="trades", **SMALL)
+    found, runs = study.differences().query("accuracy == 'clean'"), study.runs
+    means = 100 * runs.groupby("label").clean.mean()
+    assert found.base.to_dict() == {"at": "trades", "half": "trades"}
+    assert found.difference["half"] == pytest.approx(means["half"] - means["trades"])
+    assert {"method", "lr"} <= {*runs} and "epochs" not in runs
 
 
 def test_a_run_that_another_worker_holds_is_passed_over():

@@ -15,7 +15,7 @@ import robustnb as rn
 from robustnb.__main__ import main
 from robustnb.attacks.pgd import eps_text
 from robustnb.data.load import OFFICIAL
-from robustnb.evaluation.suite import SLOW
+from robustnb.evaluation.attacks import SLOW
 from robustnb.experiments.timing import BenchmarkSettings
 from robustnb.methods import catalogue
 from robustnb.models.build import NETWORKS

@@ -221,7 +221,7 @@ def test_a_half_precision_model_is_judged_in_fp32_on_a_copy():
         ({"labels": lambda y: y + 1}, "there is a label 3"),
         ({"labels": lambda y: y[1:]}, "one label each"),
         ({"model": lambda m: Masked(m, after=lambda z: z * torch.nan)}, "NaN"),
-        ({"model": lambda m: Masked(m, after=lambda z: (z, z))}, "one tensor"),
+        ({"model": lambda m: Masked(m, after=lambda z: z.argmax(1))}, "as floats"),
         ({"eps": lambda _: 8}, "8/255"),
     ],
 )
@@ -255,14 +255,14 @@ def test_restarts_and_subsets(trained, digits):
 
 
 def test_a_killed_evaluation_resumes(trained, digits, monkeypatch):
-    survivors, attacked = suite.Suite.survivors, []
+    attack, attacked = suite.Suite.attack, []
 
     def counted(self, name, clean, labels, batch=0):
         if name == "pgd10":
             attacked.append(batch)
             if len(attacked) == 3:
                 raise Killed
-        return survivors(self, name, clean, labels, batch)
+        return attack(self, name, clean, labels, batch)
 
     def run():
         return rn.evaluate(
@@ -270,7 +270,7 @@ def test_a_killed_evaluation_resumes(trained, digits, monkeypatch):
         )
 
     whole = run()
-    monkeypatch.setattr(suite.Suite, "survivors", counted)
+    monkeypatch.setattr(suite.Suite, "attack", counted)
     with pytest.raises(Killed):
         run()
     assert torch.equal(run().survived["pgd10"], whole.survived["pgd10"])

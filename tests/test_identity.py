@@ -18,13 +18,13 @@ from robustnb.runs import presets
 @pytest.fixture
 def attacked(monkeypatch):
     """The attack and the first row of each batch, other than those of the sanity checks."""
-    survivors, seen = suite.Suite.survivors, []
+    attack, seen = suite.Suite.attack, []
 
     def counted(self, name, clean, labels, batch=None):
-        seen.extend([(name, batch)] * (batch is not None and name != "clean"))
-        return survivors(self, name, clean, labels, batch or 0)
+        seen.extend([(name, batch)] * (batch is not None and not name.startswith("clean")))
+        return attack(self, name, clean, labels, batch or 0)
 
-    monkeypatch.setattr(suite.Suite, "survivors", counted)
+    monkeypatch.setattr(suite.Suite, "attack", counted)
     return seen
 
 

@@ -119,7 +119,7 @@ def test_gairat(name):
     close(gairat_weights(given.kappa, given.steps, *options), expected.weights)
     step = SimpleNamespace(labels=given.labels, output=Output(given.logits_adv, None), notes={})
     step.marks, step.progress, step.setup = {"kappa": given.kappa.double()}, 1, given
-    step.whole, given.shards = ALONE.whole, ALONE
+    step.whole, given.shards, step.targets = ALONE.whole, ALONE, given.labels
     close(loss := GAIRAT(*options).loss(step), expected.loss)
     gradients_match(loss, given, expected)
 
@@ -209,11 +209,11 @@ def test_rat():
     clean, adversarial = (
         Output(F.linear(h, given.W, given.b), h) for h in (given.features_clean, given.features_adv)
     )
-    setup = SimpleNamespace(base=TRADES(given.beta))
+    setup = SimpleNamespace(base=TRADES(given.beta), smoothing=0)
     step = SimpleNamespace(
         setup=setup, labels=given.labels, clean_output=clean, output=adversarial, notes={}
     )
-    step.whole = ALONE.whole
+    step.whole, step.targets, step.mixed = ALONE.whole, given.labels, None
     close(loss := Method(setup.base, [RAT(given.alpha)]).loss(step), expected.loss)
     gradients_match(loss, given, expected)
 

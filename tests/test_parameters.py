@@ -12,7 +12,7 @@ from robustnb.__main__ import main
 from robustnb.runs.presets import resolve
 from robustnb.runs.recipes import SD_TABLE_1
 from robustnb.runs.settings import read_parameters
-from robustnb.training.optimisers import read_schedule
+from robustnb.training.schedules import read_schedule
 
 
 @pytest.mark.parametrize(

@@ -132,4 +132,4 @@ def test_a_study_is_found_whole(case):
     study = rn.compare(**STUDIES[case])
     assert study.path == path.absolute() and (path / "study.json").read_text() == listed
     assert {run: contents(run) for run in Path("runs").glob("digits-*")} == before
-    pd.testing.assert_frame_equal(pd.read_csv(path / "runs.csv"), table)
+    pd.testing.assert_frame_equal(pd.read_csv(path / "runs.csv")[[*table]], table)

@@ -123,14 +123,14 @@ def test_evaluation_agrees_with_the_cpu(trained, digits):
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 def test_every_stage_of_autoattack(norm, digits):
     from robustnb.attacks.pgd import Threat
-    from robustnb.evaluation.ensemble import run_ensemble, standard_stages
+    from robustnb.evaluation.ensemble import parts_of, run_ensemble
 
     with second_device():
         model, images = (
             with_batchnorm().eval().to(DEVICE),
             (digits.test_images[:2] / 255).to(DEVICE),
         )
-        labels, stages = model(images).argmax(1), standard_stages(10)
+        labels, stages = model(images).argmax(1), parts_of("standard", 10)
         assert run_ensemble(model, images, labels, Threat(1e-4, norm), 10, 0, stages, 3, 3).is_meta
 
 

@@ -240,7 +240,8 @@ def test_every_batch_is_checked(model, batch):
     for wrong, message in (
         ((images / 64 - 2, labels), "normalise inside the model"),
         ((images, labels + 1), "there is a label 10"),
-        ((images, F.one_hot(labels)), "one label each"),
+        ((images, F.one_hot(labels, 12)), "needs 10 probabilities"),
+        ((images, labels[1:]), "one label each"),
     ):
         with pytest.raises(rn.InputError, match=message):
             trainer.step(*wrong)

@@ -1,48 +1,91 @@
-"""Our attacks on two published models, and `fast` against AutoAttack on those and one of ours.
+"""Attack each model with `fast` and with AutoAttack, and fill the tables of README.md.
 
-Usage: python reports/evaluation/measure.py FOLDER RUN, where FOLDER holds the published checkpoints
-and RUN is a CIFAR-10 run.
+    python reports/evaluation/measure.py FOLDER
+
+FOLDER holds the five published checkpoints. Each figure is added to results.json as it comes, and
+is measured again only if it is deleted there or its attack's definition changes.
 """
 
 import sys
+import warnings
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+from kinds import EPS, KINDS
+from published import CHECKPOINTS
+from torch import nn
 
 import robustnb as rn
+from robustnb.evaluation.attacks import definition
+from robustnb.evaluation.result import as_digits, from_digits
 from robustnb.plots.pages import fill_in, markdown_table
-from robustnb.runs.checkpoints import evaluate_checkpoint
+from robustnb.runtime.files import read_json, write_json
+from robustnb.runtime.fingerprints import fingerprint
 
-sys.path.append(str(Path(__file__).parents[2] / "tests"))
-from published import MEAN, STD
-
-PAGE = Path(__file__).with_name("README.md")
-PUBLISHED = {"resnet2b": (69.25, 54.82), "resnet4b": (77.20, 61.41)}
-models = {
-    name: {"model": f"published:{name}", "weights": f"{sys.argv[1]}/cifar10_{name}.pth"}
-    | {"mean": MEAN, "std": STD, "dataset": "cifar10", "eps": "2/255"}
-    for name in PUBLISHED
+HERE = Path(__file__).parent
+PUBLISHED = {  # clean and robust accuracy, the attack behind the latter, and AutoAttack's images
+    "wong": (98.50, 82.93, "AutoAttack", 1000),
+    "salman": (60.78, 40.15, "exact", 1000),
+    "resnet2b": (69.25, 54.82, "PGD", 500),
+    "resnet4b": (77.20, 61.41, "PGD", 250),
+    "trades": (99.48, 92.81, "AutoAttack", 250),
 }
 
-rows = {}
-for name, (clean, robust) in PUBLISHED.items():
-    found = evaluate_checkpoint(**models[name], attacks="pgd20,cw")
-    standing = found.samples.take(found.result.survived["worst"])
-    close = standing.take(~rn.evaluate(found.model, *standing, "2.25/255", "cw").survived["cw"])
-    broken = ~rn.evaluate(found.model, *close, "2/255", "fast").survived["fast"]
-    rows[name] = {key: 100 * found.result.accuracy[key] for key in ("clean", "pgd20", "cw")} | {
-        "both": 100 * found.result.accuracy["worst"],
-        "close calls": f"{len(broken)} images",
-        "worst": 100 * (len(standing.labels) - broken.sum().item()) / len(found.samples.labels),
-        "published clean": clean,
-        "published PGD": robust,
-    }
-table = pd.DataFrame(rows).T.rename_axis("accuracy (%)")
-fill_in(PAGE, {"published": markdown_table(table, ".2f")})
 
-rows = {}
-for name, model in (models | {"small, fast preset": {"run_dir": sys.argv[2]}}).items():
-    result = evaluate_checkpoint(**model, attacks="fast,autoattack", eval_size=200).result
-    rows[name] = {f"{a} (%)": 100 * result.accuracy[a] for a in ("fast", "autoattack")}
-    rows[name] |= {f"{a} (s)": result.seconds[a] for a in ("fast", "autoattack")}
-fill_in(PAGE, {"fast": markdown_table(pd.DataFrame(rows).T.rename_axis("model"), ".1f")})
+def figures(name: str, model: nn.Module, task: dict[str, Any], attack: str, count: int) -> Any:
+    """One attack on the first `count` test images."""
+    file, key = HERE / "results.json", f"{name}, {attack}, {count}"
+    stored = read_json(file) if file.exists() else {}
+    stages = fingerprint(repr(definition(attack, 0.1, 10, 1)))
+    if stored.get(key, {}).get("definition") != stages:
+        test = rn.load_dataset(task["dataset"]).test
+        with warnings.catch_warnings(action="ignore"):  # they are stored
+            found = rn.evaluate(model, *test, task["eps"], attack, eval_size=count)
+        stored[key] = {
+            "definition": stages,
+            "clean": found.accuracy.get("clean_all", found.accuracy["clean"]),
+            "survived": as_digits(found.right[attack]),
+            "seconds": found.seconds[attack],
+            "warnings": found.warnings,
+        }
+        write_json(file, stored)
+    return stored[key] | {"survived": 100 * from_digits(stored[key]["survived"]).double()}
+
+
+def against_autoattack(name: str, model: nn.Module, task: dict[str, Any], count: int) -> Any:
+    """The columns that both tables have."""
+    fast, full = (figures(name, model, task, attack, count) for attack in ("fast", "autoattack"))
+    return {
+        "n": count,
+        "fast": fast["survived"].mean().item(),
+        "AutoAttack": full["survived"].mean().item(),
+        "time, fast / AutoAttack": f"{fast['seconds']:.0f} s / {full['seconds']:.0f} s",
+        "fast warns": "yes" if fast["warnings"] else "no",
+    }
+
+
+def published_row(name: str, folder: Path) -> dict[str, Any]:
+    """A published model's figures, and ours."""
+    (file, task), (clean, robust, attack, count) = CHECKPOINTS[name], PUBLISHED[name]
+    statistics = {key: task.get(key) for key in ("mean", "std")}
+    shape = (1, 28, 28) if task["dataset"] == "mnist" else (3, 32, 32)
+    model = rn.load_model(f"published:{name}", folder / file, 10, shape=shape, **statistics)
+    wide = figures(name, model, task, "fast", 10_000 if attack == "exact" else 1000)
+    return {
+        "task": f"{task['dataset']}, {task['eps']}",
+        "clean, published": f"{clean:.2f}",
+        "clean, ours": f"{100 * wide['clean']:.2f}",
+        "robust, published": f"{robust:.2f} ({attack})",
+        "robust, fast": f"{wide['survived'].mean():.2f} (n = {len(wide['survived']):,})",
+    } | against_autoattack(name, model, task, count)
+
+
+mnist = {"dataset": "mnist", "eps": EPS}
+tables = {
+    "published": {name: published_row(name, Path(sys.argv[1])) for name in PUBLISHED},
+    "kinds": {name: against_autoattack(name, make(), mnist, 250) for name, make in KINDS.items()},
+}
+for name, rows in tables.items():
+    table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("model")
+    fill_in(HERE / "README.md", {name: markdown_table(table, ".1f")})

@@ -8,6 +8,7 @@ __all__ = ['split_named', 'number_labels', 'assemble']
 # %% ../../nbs/lib/data/assemble.ipynb #29ecfbeb
 import re
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .dataset import Dataset, Samples, stratified_order
+from .streamed import Images
 from ..runtime.device import require_memory
 from ..runtime.errors import InputError
 from ..runtime.randomness import stream
@@ -41,7 +43,7 @@ def number_labels(
 ) -> tuple[Tensor, list[str]]:
     """Labels from 0, and the name of each class."""
     if raw.dtype.kind == "S":
-        raw = np.char.decode(raw)
+        raw = np.char.decode(raw, errors="backslashreplace")
     if raw.dtype.kind == "U" and names is None and np.char.isdecimal(raw).all():
         raw = raw.astype(np.int64)
     if raw.dtype.kind in "fb":
@@ -68,7 +70,7 @@ def number_labels(
 # %% ../../nbs/lib/data/assemble.ipynb #6f3a4b1d
 def assemble(
     name: str,
-    images: Tensor,
+    images: Images,
     raw_labels: NDArray[Any],
     sizes: Mapping[str, int],
     names: Sequence[str] | None = None,
@@ -80,11 +82,13 @@ def assemble(
     labels, classes = number_labels(raw_labels, names, name)
     if len(classes) < 2:
         raise InputError(f"{name} has one class, {classes[0]!r}. A classifier needs two or more.")
-    pieces = map(Samples, images.split(list(sizes.values())), labels.split(list(sizes.values())))
+    whole, ends = Samples(images, labels), [0, *accumulate(sizes.values())]
+    pieces = (whole.take(slice(*span)) for span in pairwise(ends))
     splits = {key: piece for key, piece in zip(sizes, pieces, strict=True) if len(piece.labels)}
-    train = splits.pop("train", Samples(images[:0], labels[:0]))
+    train = splits.pop("train", whole.take(slice(0)))
     if not splits:
-        require_memory(images.nbytes, f"Splitting {name}", "Give it a test split.", copies=1.1)
+        size = images.nbytes if isinstance(images, Tensor) else 0
+        require_memory(size, f"Splitting {name}", "Give it a test split.", copies=1.1)
         order = stratified_order(train.labels, stream(seed, "test"), proportional=True)
         held = max(1, len(order) // 5)
         train, splits["test"] = train.take(order[held:].sort().values), train.take(order[:held])

@@ -8,25 +8,32 @@ __all__ = ['shards_in', 'read_parquet']
 # %% ../../nbs/lib/data/parquet.ipynb #5318ac81
 import io
 import json
+import os
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
+from torch import Tensor
 
 from .assemble import assemble, split_named
+from .classes import in_classes
 from .dataset import Dataset
-from .pictures import Size, decode_all, visible
+from .folders import visible
+from .framing import AS_THEY_ARE, Framing
+from .pictures import decode_all
+from .tables import LABEL_COLUMNS
 from ..runtime.errors import InputError
-from ..runtime.files import reading
-from ..runtime.progress import track
+from ..runtime.files import reading, replacing
+from ..runtime.fingerprints import fingerprint
+from ..runtime.progress import say, track
 
 # %% ../../nbs/lib/data/parquet.ipynb #6ed342ac
-_LABELS = ("fine_label", "label", "labels", "class", "target", "category", "y")
-
-
 def _holds_pictures(kind: Any) -> bool:
     if pa.types.is_struct(kind):
         return bool(kind.get_field_index("bytes") >= 0)
@@ -37,7 +44,7 @@ def _columns(path: Path) -> tuple[str, str, list[str] | None]:
     """The picture column, the label column and the class names."""
     schema = pq.read_schema(path)
     pictures = [field.name for field in schema if _holds_pictures(field.type)]
-    labels = [name for wanted in _LABELS for name in schema.names if name.lower() == wanted]
+    labels = [name for wanted in LABEL_COLUMNS for name in schema.names if name.lower() == wanted]
     if len(pictures) != 1 or not labels:
         raise InputError(
             f"{path} has the columns {schema.names}. It needs exactly one of encoded pictures, "
@@ -61,6 +68,21 @@ def _pictures(columns: dict[Path, str]) -> Iterator[tuple[str, Path | IO[bytes]]
                 file = path.parent / linked if linked else io.BytesIO(cell["bytes"] or b"")
                 yield f"row {row} of {path}", file
 
+# %% ../../nbs/lib/data/parquet.ipynb #e0a7a336
+def _decoded(columns: dict[Path, str], count: int, frame: Framing) -> Tensor:
+    files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in columns]
+    key = fingerprint(
+        files, frame.size, frame.crop == "none", frame.crop_fraction, frame.interpolation
+    )
+    file = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", f"robustnb/{key}.npz")
+    with suppress(InputError), reading(file), np.load(file) as kept:
+        return torch.from_numpy(kept["images"])
+    images = decode_all(_pictures(columns), count, frame)
+    if count >= 10_000 and images.nbytes < 2**31:
+        with suppress(OSError), replacing(file) as partial:
+            np.savez(partial, images=images.numpy())
+    return images
+
 # %% ../../nbs/lib/data/parquet.ipynb #3b0c8d6d
 def shards_in(folder: Path) -> list[Path]:
     """The parquet files under `folder`, sorted."""
@@ -70,12 +92,15 @@ def shards_in(folder: Path) -> list[Path]:
     )
 
 
-def read_parquet(path: Path, size: Size | None = None, seed: int = 0) -> Dataset:
+def read_parquet(path: Path, frame: Framing = AS_THEY_ARE, seed: int = 0) -> Dataset:
     """The data set in one parquet file, or in a folder of them."""
     splits: dict[str | None, list[Path]] = {}
     for shard in shards_in(path) if path.is_dir() else [path]:
         words = shard.relative_to(path).parts if path.is_dir() else [shard.stem]
         splits.setdefault(next(filter(None, map(split_named, words[::-1])), None), []).append(shard)
+    others = splits.get(None, []) if len(splits) > 1 else []
+    if others and all("extra" in str(shard.relative_to(path)).lower() for shard in others):
+        say(f"Passing over the extra split of {path.name}, of {len(splits.pop(None))} files.")
     if None in splits and len(splits) > 1:
         raise InputError(
             f"Cannot tell which split {splits[None][0]} is: put train, val or test in its name."
@@ -94,5 +119,7 @@ def read_parquet(path: Path, size: Size | None = None, seed: int = 0) -> Dataset
                 raise InputError(f"{shard} lists other classes than {next(iter(columns))}.")
             names = names or own_names
         sizes[split or "train"] = len(labels) - before
-    images = decode_all(_pictures(columns), len(labels), size)
-    return assemble(path.stem, images, np.array(labels), sizes, names, seed)
+    images = _decoded(columns, len(labels), frame)
+    data = assemble(path.stem, images, np.array(labels), sizes, names, seed)
+    wordnet = all(re.fullmatch(r"n\d{8}", name) for name in data.classes)
+    return in_classes(data, sorted(data.classes)) if wordnet else data

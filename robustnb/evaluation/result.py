@@ -11,82 +11,90 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 # %% ../../nbs/lib/evaluation/result.ipynb #5dd1bac0
 def wilson_interval(successes: Tensor) -> tuple[float, float]:
-    """The 95% interval for the fraction of True in `successes`."""
-    p, pull = int(successes.sum()) / len(successes), 1.959963984540054**2 / len(successes)
+    """The 95% interval for the mean of `successes`, which are bools or fractions."""
+    p, pull = float(successes.sum()) / len(successes), 1.959963984540054**2 / len(successes)
     middle, radius = p + pull / 2, math.sqrt(pull * p * (1 - p) + pull**2 / 4)
     return max(0, (middle - radius) / (1 + pull)), min(1, (middle + radius) / (1 + pull))
 
 # %% ../../nbs/lib/evaluation/result.ipynb #a5060838
-def worst_case(survived: dict[str, Tensor]) -> Tensor:
-    """The per-image worst case, over the sample on which it is lowest."""
-    cases = [
-        torch.stack([mask[:size] for mask in survived.values() if len(mask) >= size]).all(0)
-        for size in sorted({len(mask) for mask in survived.values()})
-    ]
-    return min(cases, key=lambda case: case.double().mean().item())
+def worst_case(right: dict[str, Tensor]) -> Tensor:
+    """The per-image worst case, over the images that every attack saw."""
+    size = min(map(len, right.values()))
+    return torch.stack([counts[:size] for counts in right.values()]).amin(0)
 
 
-def as_digits(mask: Tensor) -> str:
-    """One bool an image, as it is stored."""
-    return "".join("01"[robust] for robust in mask.tolist())
+def as_digits(counts: Tensor) -> str:
+    """One bool or small count an image, as it is stored: a digit in base 36."""
+    return "".join(np.base_repr(count, 36) for count in counts.long().tolist())
 
 
 def from_digits(digits: str) -> Tensor:
     """The inverse of `as_digits`."""
-    return torch.tensor([digit == "1" for digit in digits])
+    return torch.tensor([int(digit, 36) for digit in digits])
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What `evaluate` found."""
+    """What `evaluate` found. The keys are `clean`, each attack's name, and `worst`."""
 
-    survived: dict[str, Tensor] = field(repr=False)  # one bool an image: clean, each attack, worst
+    right: dict[str, Tensor] = field(repr=False)  # in how many draws each image is still right
     labels: Tensor = field(repr=False)
     settings: dict[str, Any]  # eps, norm, seed, batch size, and each attack's stages
     seconds: dict[str, float]
     warnings: list[str]
+    draws: int = 1  # more for a random model
+    examples: Tensor | None = field(default=None, repr=False)  # with keep_examples
+
+    @property
+    def survived(self) -> dict[str, Tensor]:
+        """One bool an image: whether it is still classified rightly, in most draws."""
+        return {name: 2 * counts > self.draws for name, counts in self.right.items()}
 
     @property
     def accuracy(self) -> dict[str, float]:
-        """Fractions, under the keys `clean`, each attack's name, and `worst`."""
-        return {name: int(mask.sum()) / len(mask) for name, mask in self.survived.items()}
+        """Fractions."""
+        return {name: int(c.sum()) / len(c) / self.draws for name, c in self.right.items()}
 
     def by_class(self) -> pd.DataFrame:
         """Accuracy with a row for each class and a column for each attack."""
         columns = {
-            name: pd.Series(mask.numpy()).groupby(self.labels[: len(mask)].numpy()).mean()
-            for name, mask in self.survived.items()
+            name: pd.Series(counts.numpy()).groupby(self.labels[: len(counts)].numpy()).mean()
+            for name, counts in self.right.items()
         }
-        return pd.DataFrame(columns).rename_axis("class")
+        return pd.DataFrame(columns).rename_axis("class") / self.draws
 
     def summary(self) -> dict[str, Any]:
-        """Everything but the per-image masks, ready for JSON."""
+        """Everything but what is per image, ready for JSON."""
+        shares = {name: counts.double() / self.draws for name, counts in self.right.items()}
         return {
             "accuracy": self.accuracy,
-            "interval": {name: list(wilson_interval(mask)) for name, mask in self.survived.items()},
-            "samples": {name: len(mask) for name, mask in self.survived.items()},
+            "interval": {name: list(wilson_interval(share)) for name, share in shares.items()},
+            "samples": {name: len(share) for name, share in shares.items()},
+            "draws": self.draws,
             "settings": self.settings,
             "seconds": self.seconds,
             "warnings": self.warnings,
         }
 
     def to_json(self) -> dict[str, Any]:
-        """The summary with the masks and labels."""
-        masks = {name: as_digits(mask) for name, mask in self.survived.items()}
+        """The summary with the counts and labels."""
         return self.summary() | {
-            "survived": masks,
+            "survived": {name: as_digits(counts) for name, counts in self.right.items()},
             "labels": ",".join(map(str, self.labels.tolist())),
         }
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Evaluation":
         """The inverse of `to_json`."""
-        masks = {name: from_digits(digits) for name, digits in stored["survived"].items()}
+        right = {name: from_digits(digits) for name, digits in stored["survived"].items()}
         labels = torch.tensor(list(map(int, stored["labels"].split(","))))
-        return cls(masks, labels, stored["settings"], stored["seconds"], stored["warnings"])
+        return cls(
+            right, labels, *(stored[k] for k in ("settings", "seconds", "warnings", "draws"))
+        )

@@ -33,6 +33,7 @@ from ..plots.style import BLUE, GREY, SKY, literal, panels
 from ..runs.loop import Loop
 from ..runs.plan import plan
 from ..runtime.device import machine, naming_the_remedy, pick_device, require_memory
+from ..runtime.files import require_own_report
 from ..runtime.options import comma_list, count_of, read_settings
 from ..runtime.progress import duration, say, track
 from ..runtime.randomness import seeded, stream
@@ -109,11 +110,12 @@ class Benchmark:
 def benchmark(**parameters: Any) -> Benchmark:
     """Measure what the fields of `BenchmarkSettings` describe, and say the result."""
     settings = read_settings(BenchmarkSettings, parameters)
+    require_own_report(settings.report_dir, "benchmark")
     device, jobs = pick_device(settings.device), dict[str, Callable[[int], None]]()
     with (
         tempfile.TemporaryDirectory() as scratch,
         seeded(0),
-        naming_the_remedy(settings.batch_size),
+        naming_the_remedy(f"Lower batch_size from {settings.batch_size}."),
     ):
         setup = (at := (loops := _loops(settings, scratch))["at"]).trainer.setup
         jobs |= (others := peers(build_model(settings.model, setup.train.images.cpu(), 10), setup))

@@ -24,7 +24,7 @@ from ..runtime.files import read_json, write_json
 from ..runtime.progress import track
 from ..runtime.randomness import stream
 from ..studies.study import paired, spread
-from ..training.optimisers import drops
+from ..training.schedules import drops
 
 # %% ../../nbs/33_hemisphere.ipynb #a4dfdf4c
 def hemisphere(dim: int, classes: int, count: int = 2000, seed: int = 0) -> Dataset:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..attacks.objectives import cross_entropy
 from ..attacks.pgd import Attack, Threat, pgd
 from ..data.dataset import Dataset
-from ..evaluation.suite import Target
+from ..evaluation.target import Target
 from ..models.adapter import frozen
 from ..runs.plan import plan
 from ..runtime.randomness import stream
@@ -46,6 +46,6 @@ def score_toy(model: nn.Module, data: Dataset, eps: float, step_size: float) -> 
         moved = pgd(
             target.output, points, Attack(threat, start, [cross_entropy(labels)], 20, step_size)
         )
-    clean = target.correct(points, labels)
-    robust = clean & target.correct(moved, labels)
+    clean = target.right(points, labels) > 0
+    robust = clean & (target.right(moved, labels) > 0)
     return {"clean": int(clean.sum()) / len(clean), "robust": int(robust.sum()) / len(clean)}

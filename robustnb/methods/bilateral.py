@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..attacks.objectives import other_classes
 from ..attacks.pgd import Attack
-from .interface import Base, Step
+from .interface import Base, Setup, Step
 from ..runtime.options import option
 
 # %% ../../nbs/lib/methods/bilateral.ipynb #2c2fbe5a
@@ -42,6 +42,9 @@ class Bilateral(Base):
     @classmethod
     def defaults(cls, names: tuple[str, ...]) -> dict[str, int]:
         return {"steps": 1}
+
+    def check(self, setup: Setup) -> None:
+        setup.require_hard_labels(self.name)
 
     def attack(self, step: Step) -> Attack:
         clean = step.setup.network(step.clean).logits

@@ -49,6 +49,7 @@ class FS(Base):
         return {"steps": 1}
 
     def check(self, setup: Setup) -> None:
+        setup.require_hard_labels(self.name)
         if self.smoothing >= (limit := 1 - 1 / setup.classes):
             raise InputError(
                 f"With {setup.classes} classes, fs_smoothing must be below {limit:.3g}, or the "

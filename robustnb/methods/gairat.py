@@ -72,4 +72,6 @@ class GAIRAT(Base):
             return super().loss(step)
         weights = gairat_weights(step.whole(kappa), step.setup.steps, self.lambda_, self.weighting)
         weights = step.setup.shards.own(weights)
-        return (weights * F.cross_entropy(step.output.logits, step.labels, reduction="none")).mean()
+        return (
+            weights * F.cross_entropy(step.output.logits, step.targets, reduction="none")
+        ).mean()

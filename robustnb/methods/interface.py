@@ -28,7 +28,7 @@ from ..runtime.group import ALONE, Group
 # %% ../../nbs/lib/methods/interface.ipynb #b61ebdb4
 NEEDS_INDICES = (
     "keeps something for each image. Give Trainer size=N, the number of training images, and "
-    "call step(images, labels, indices)."
+    "call step(images, labels, indices). In a run, it cannot take extra_data."
 )
 
 
@@ -51,6 +51,18 @@ class Setup:
     pretrained: bool = False  # whether the model started from given weights
     numbered: int | None = None  # how many training images `step.indices` numbers, if it does
     shards: Group = ALONE  # the processes that each hold their own rows of a step
+    smoothing: float = 0.0
+    mixes: bool = False  # whether images are mixed, and so have no one class
+    clip_start: bool = True
+    batch_statistics: bool = False  # whether BatchNorm uses those of the attack's own batch
+
+    def require_hard_labels(self, user: str) -> None:
+        """Refuse soft targets, in the name of a `user` that makes its own."""
+        if self.smoothing or self.mixes:
+            raise InputError(
+                f"{user} makes its own soft targets from each image's one class, so it takes "
+                "neither label_smoothing nor cutmix."
+            )
 
     @property
     def size(self) -> int:
@@ -76,6 +88,24 @@ class Step:
     lr: float = 0.0
     marks: dict[str, Tensor] = field(default_factory=dict)  # one value a sample, between stages
     notes: dict[str, Tensor] = field(default_factory=dict)  # scalars, averaged into history.csv
+    mixed: Tensor | None = None  # a row of probabilities an image, if they have no one class
+
+    @property
+    def truth(self) -> Tensor:
+        """What an attack moves away from: the labels, or the mixed images' probabilities."""
+        return self.labels if self.mixed is None else self.mixed
+
+    @cached_property
+    def targets(self) -> Tensor:
+        """What a cross-entropy fits: `truth`, with any label smoothing spread over all classes."""
+        classes, smoothing, rows = self.setup.classes, self.setup.smoothing, self.mixed
+        if not smoothing:
+            return self.truth
+        if rows is None:
+            rows = self.clean.new_zeros(len(self.labels), classes).scatter(
+                1, self.labels[:, None], 1
+            )
+        return (1 - smoothing) * rows + smoothing / classes
 
     @cached_property
     def clean_output(self) -> Output:
@@ -108,6 +138,7 @@ class Step:
         """Drop all samples but `rows`."""
         self.clean, self.adversarial = self.clean[rows], self.adversarial[rows]
         self.labels, self.indices = self.labels[rows], self.indices[rows]
+        self.mixed = None if self.mixed is None else self.mixed[rows]
         self.marks = {name: values[rows] for name, values in self.marks.items()}
 
 # %% ../../nbs/lib/methods/interface.ipynb #eae514a2
@@ -160,16 +191,16 @@ class Base(Part):
 
     def start(self, step: Step) -> Tensor:
         """The attack's first iterate."""
-        threat = step.setup.threat
-        return threat.clip(step.clean + step.random(threat.noise))
+        start = step.clean + step.random(step.setup.threat.noise)
+        return step.setup.threat.clip(start) if step.setup.clip_start else start
 
     def objective(self, step: Step) -> Objective:
         """What the attack ascends: a mean over the batch."""
-        return cross_entropy(step.labels)
+        return cross_entropy(step.truth)
 
     def loss(self, step: Step) -> Tensor:
         """What the update descends."""
-        return F.cross_entropy(step.output.logits, step.labels)
+        return F.cross_entropy(step.output.logits, step.targets)
 
 
 @dataclass

@@ -72,6 +72,8 @@ class LAS(AddOn):
 
     def check(self, setup: Setup) -> None:
         helper_network(self.network, setup, 2)
+        if not {"trades", "awp"} & {*setup.names}:
+            setup.require_hard_labels("at+las")
         if isinstance(setup.base, TRADES) and setup.base.beta != TRADES.beta:
             raise InputError("las draws each sample's beta itself, so it takes no trades_beta.")
 
@@ -114,7 +116,7 @@ class LAS(AddOn):
             return smoothed_cross_entropy(step.output.logits, step.labels, self.smoothing)
         clean = step.clean_output.logits
         divergences = kl_divergence(clean, step.output.logits)
-        return F.cross_entropy(clean, step.labels) + (step.marks["las_beta"] * divergences).mean()
+        return F.cross_entropy(clean, step.targets) + (step.marks["las_beta"] * divergences).mean()
 
     def penalty(self, step: Step) -> Tensor | None:
         return None if self.kind == "awp" else self._own_loss(step) - step.setup.base.loss(step)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['latent_threat', 'LAT']
 
-# %% ../../nbs/lib/methods/lat.ipynb #3f0ec8d0
+# %% ../../nbs/lib/methods/lat.ipynb #b044e715
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -84,13 +84,13 @@ class LAT(Base):
             plan = Attack(
                 threat,
                 start,
-                [cross_entropy(step.labels)],
+                [cross_entropy(step.truth)],
                 self.steps,
                 threat.eps * min(1, 2.5 / self.steps),
             )
             moved = pgd(top, hidden, plan)
         self.optimiser.zero_grad()
-        step.notes["lat_loss"] = F.cross_entropy(top(moved).logits, step.labels)
+        step.notes["lat_loss"] = F.cross_entropy(top(moved).logits, step.targets)
         step.notes["lat_loss"].backward()
         network.group.average_gradients(self.top.parameters())
         self.optimiser.param_groups[0]["lr"] = step.lr / 4

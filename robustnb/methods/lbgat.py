@@ -59,5 +59,5 @@ class LBGAT(TRADES):
     def loss(self, step: Step) -> Tensor:
         clean = step.clean_output.logits if self.beta else None
         return lbgat_loss(
-            clean, step.output.logits, self.network(step.clean).logits, step.labels, self.beta
+            clean, step.output.logits, self.network(step.clean).logits, step.targets, self.beta
         )

@@ -19,12 +19,17 @@ from ..runtime.options import option
 
 # %% ../../nbs/lib/methods/mart.ipynb #fd26e9b0
 def mart_loss(
-    clean_logits: Tensor, adv_logits: Tensor, labels: Tensor, beta: float = 5.0
+    clean_logits: Tensor,
+    adv_logits: Tensor,
+    labels: Tensor,
+    beta: float = 5.0,
+    targets: Tensor | None = None,
 ) -> Tensor:
-    """The MART loss of a batch."""
+    """The MART loss of a batch. Its cross-entropy fits `targets`, if they are given."""
     log_p, q = clean_logits.log_softmax(1), adv_logits.softmax(1)
     p, rival = log_p.exp(), other_classes(q, labels).amax(1)
-    boosted = F.cross_entropy(adv_logits, labels) - (1.0001 - rival + 1e-12).log().mean()
+    fit = F.cross_entropy(adv_logits, labels if targets is None else targets)
+    boosted = fit - (1.0001 - rival + 1e-12).log().mean()
     divergence = (p * (log_p - (q + 1e-12).log())).sum(1)
     doubt = 1.0000001 - p.gather(1, labels[:, None])[:, 0]
     return boosted + beta * (divergence * doubt).mean()
@@ -42,4 +47,6 @@ class MART(Base):
         return nudged(step)
 
     def loss(self, step: Step) -> Tensor:
-        return mart_loss(step.clean_output.logits, step.output.logits, step.labels, self.beta)
+        return mart_loss(
+            step.clean_output.logits, step.output.logits, step.labels, self.beta, step.targets
+        )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Method', 'example_step']
 
-# %% ../../nbs/lib/methods/method.ipynb #88bca779
+# %% ../../nbs/lib/methods/method.ipynb #0f7441be
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..attacks.pgd import Threat, pgd
 from ..data.dataset import Samples
@@ -35,10 +36,19 @@ class Method:
     def perturb(self, step: Step) -> None:
         """Stages 1 and 2: decide which images the step trains on."""
         network = step.setup.network
+        norms = (
+            [m for m in network.model.modules() if isinstance(m, _BatchNorm) and m.training]
+            if step.setup.batch_statistics
+            else []
+        )
         with frozen(network.model), ExitStack() as stack:
+            for norm in norms:
+                stack.callback(setattr, norm, "track_running_stats", norm.track_running_stats)
+                norm.training, norm.track_running_stats = True, False
             for addon in self.addons:
                 stack.enter_context(addon.around_attack(step))
-            stack.enter_context(network.folded())
+            if not norms:
+                stack.enter_context(network.folded())
             attack = self.base.attack(step)
             for addon in self.addons:
                 addon.adjust_attack(step, attack)
@@ -50,6 +60,11 @@ class Method:
     def loss(self, step: Step) -> Tensor:
         """Stage 3: the base's loss and every penalty."""
         total = step.notes["base_loss"] = self.base.loss(step)
+        if (step.setup.smoothing or step.mixed is not None) and "targets" not in vars(step):
+            raise InputError(
+                f"The loss of {self.base.name} does not read step.targets, so label_smoothing and "
+                "cutmix would not reach it."
+            )
         for addon in self.addons:
             if (penalty := addon.penalty(step)) is not None:
                 total = total + penalty

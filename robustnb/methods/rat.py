@@ -87,4 +87,4 @@ class RAT(AddOn):
             Output(*map(step.whole, own)) for own in (step.clean_output, step.output)
         )
         terms = step.notes["rat_terms"] = rat_terms(clean, adversarial, step.whole(step.labels))
-        return self.alpha * (terms - F.cross_entropy(fitted.logits, step.labels))
+        return self.alpha * (terms - F.cross_entropy(fitted.logits, step.targets))

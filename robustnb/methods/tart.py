@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['upper_half', 'TART']
 
-# %% ../../nbs/04_tart.ipynb #bedd9ce9
+# %% ../../nbs/04_tart.ipynb #8bf12f3a
 import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal
@@ -60,6 +60,8 @@ class TART(AddOn):
                 f"tart_decide_after cannot be {self.decide_after}: the attack has {setup.steps} "
                 "steps."
             )
+        if setup.mixes and self.tangent != "pca" and self.rule != "random":
+            raise InputError("A mixed image has no tangent space of its own. With cutmix, use pca.")
         if self.tangent != "exact":
             images = setup.train.images
             check_estimator(images, self.tangent, dim := self.dim or default_dim(images))
@@ -67,7 +69,8 @@ class TART(AddOn):
                 if self.tangent != "pca":
                     raise InputError(
                         f"tart_tangent={self.tangent} fits a space for each of {setup.size:,} "
-                        "images. Give Trainer all of them, in order, as sample=(images, labels)."
+                        "images, which must be in memory. Give Trainer all of them, in order, as "
+                        "sample=(images, labels); in a run, set stream=false or use pca."
                     )
                 if len(images) <= dim:
                     raise InputError(

@@ -7,7 +7,7 @@ __all__ = ['trades_loss', 'nudged', 'TRADES']
 
 # %% ../../nbs/lib/methods/trades.ipynb #4a2f1e01
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -38,13 +38,18 @@ class TRADES(Base):
     name: ClassVar[str] = "trades"
     shardable: ClassVar[bool] = True
     beta: float = option(6.0, "Weight of the divergence.", ge=0)
+    noise: Literal["gaussian", "uniform"] = option(
+        "gaussian", "The attack's start: the authors' small noise, or anywhere in the ball."
+    )
 
     def start(self, step: Step) -> Tensor:
-        return nudged(step)
+        return nudged(step) if self.noise == "gaussian" else super().start(step)
 
     def objective(self, step: Step) -> Objective:
+        if step.mixed is not None:
+            return super().objective(step)
         clean = step.setup.network(step.clean).logits
         return lambda output: kl_divergence(clean, output.logits).mean()
 
     def loss(self, step: Step) -> Tensor:
-        return trades_loss(step.clean_output.logits, step.output.logits, step.labels, self.beta)
+        return trades_loss(step.clean_output.logits, step.output.logits, step.targets, self.beta)

@@ -109,7 +109,7 @@ class Network:
                 stack.enter_context(self.head.register_forward_pre_hook(self._keep_features))
             if self._low:
                 stack.enter_context(torch.autocast(batch.device.type, self._low))
-            logits = self._logits_of(layers, batch, self.layout)
+            logits = self._logits_of(layers, batch, self.layout, 2)
         torch.clear_autocast_cache()
         seen, self._features = self._features, []
         features = seen[0].flatten(1)[: len(batch)] if seen else logits[:, :0]

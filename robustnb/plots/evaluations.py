@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from ..attacks.pgd import eps_text
 from robustnb.plots.pages import (
     FAST_NOTE,
+    fill_in,
     machine_text,
     markdown_table,
     markdown_text,
@@ -25,7 +26,7 @@ from .runs import plot_attacked
 from .style import BLACK, BLUE, GREY, SKY, literal, looks, panels
 from ..runs.checkpoints import CheckpointEvaluation
 from ..runtime.device import machine, pick_device
-from ..runtime.files import write_json, write_text
+from ..runtime.files import require_own_report, write_json
 
 # %% ../../nbs/lib/plots/evaluations.ipynb #91763c04
 def plot_accuracy(found: CheckpointEvaluation) -> Figure:
@@ -81,7 +82,8 @@ def evaluation_figures(found: CheckpointEvaluation) -> dict[str, Figure]:
 # %% ../../nbs/lib/plots/evaluations.ipynb #3f7b402f
 def write_evaluation(found: CheckpointEvaluation, folder: str | Path) -> Path:
     """A page, evaluation.json, classes.csv and the figures."""
-    folder, plan = Path(folder), found.settings
+    require_own_report(folder, "evaluation")
+    folder, plan = Path(folder).expanduser(), found.settings
     used = machine(pick_device(plan.device))
     subject = Path(plan.run_dir or plan.weights or str(plan.model)).absolute().name
     sections = [
@@ -99,5 +101,5 @@ def write_evaluation(found: CheckpointEvaluation, folder: str | Path) -> Path:
         {"format": 1, **found.result.summary(), "budgets": curve, **used},
     )
     write_csv(folder / "classes.csv", found.by_class().reset_index())
-    write_text(folder / "README.md", "\n\n".join(sections) + "\n")
+    fill_in(folder / "README.md", {"evaluation": "\n\n".join(sections)})
     return folder / "README.md"

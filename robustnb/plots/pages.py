@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from ..attacks.pgd import eps_text
 from ..runs.logging import results_table, settings_text
 from ..runs.run import Run
-from ..runtime.files import replacing, write_json, write_text
+from ..runtime.files import replacing, require_own_report, write_json, write_text
 
 # %% ../../nbs/lib/plots/pages.ipynb #63d80557
 def markdown_text(text: object) -> str:
@@ -62,15 +62,16 @@ def write_figures(folder: str | Path, figures: Mapping[str, Figure]) -> str:
 # %% ../../nbs/lib/plots/pages.ipynb #397c847f
 def fill_in(page: Path, parts: Mapping[str, str]) -> None:
     """Replace the named parts of a Markdown page, adding at its end those that it lacks."""
-    text = page.read_text(encoding="utf-8") if page.exists() else ""
+    text = page.read_text(encoding="utf-8", errors="surrogateescape") if page.exists() else ""
     for name, content in parts.items():
         before, _, rest = text.partition(f"<!-- {name} -->\n")
-        after = rest.partition(f"<!-- /{name} -->\n")[2]
+        _, closed, after = f"{rest}\n".partition(f"<!-- /{name} -->\n")
+        before, after = before + "\n" * (before[-1:] not in "\n"), after[:-1] if closed else rest
         text = f"{before}<!-- {name} -->\n\n{content}\n\n<!-- /{name} -->\n{after}"
     write_text(page, text)
 
 # %% ../../nbs/lib/plots/pages.ipynb #bcc906f5
-FAST_NOTE = "`fast` is robustnb's own cascade, not AutoAttack."
+FAST_NOTE = "`fast` is robustnb's own search, not AutoAttack."
 
 
 def machine_text(config: Mapping[str, Any]) -> str:
@@ -82,9 +83,11 @@ def machine_text(config: Mapping[str, Any]) -> str:
 
 def write_run_report(run: Run, folder: str | Path, figures: Mapping[str, Figure]) -> Path:
     """A page with a run's results, settings and `figures`. Local paths are left out."""
-    folder, settings, results = Path(folder), run.settings, run.results
-    weights = settings.weights and Path(settings.weights).name
-    private = {"dataset": run.config["data"]["name"], "weights": weights}
+    require_own_report(folder, "run")
+    folder, settings, results = Path(folder).expanduser(), run.settings, run.results
+    paths = {name: getattr(settings, name) for name in ("weights", "extra_data", "class_map")}
+    private = {name: path and Path(path).name for name, path in paths.items()}
+    private["dataset"] = run.config["data"]["name"]
     config = run.config | {"settings": run.config["settings"] | private}
     sections = [
         f"# {settings.method} on {markdown_text(config['data']['name'])}",
@@ -102,5 +105,5 @@ def write_run_report(run: Run, folder: str | Path, figures: Mapping[str, Figure]
     ]
     write_json(folder / "results.json", results)
     write_csv(folder / "history.csv", run.history)
-    write_text(folder / "README.md", "\n\n".join(sections) + "\n")
+    fill_in(folder / "README.md", {"run": "\n\n".join(sections)})
     return folder / "README.md"

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..attacks.pgd import Threat, eps_text, pgd_examples
 from ..data.dataset import Samples, as_floats
-from ..evaluation.suite import Target
+from ..evaluation.target import Target
 from ..geometry.estimators import cached_autoencoder, default_dim
 from ..geometry.tangent import jacobian_basis, principal_basis
 from ..models.adapter import frozen

@@ -5,56 +5,61 @@
 # %% auto #0
 __all__ = ['EvaluationSettings', 'CheckpointEvaluation', 'evaluate_checkpoint']
 
-# %% ../../nbs/lib/runs/checkpoints.ipynb #db9df8ff
+# %% ../../nbs/lib/runs/checkpoints.ipynb #2b3b5cd7
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
-import torch
 from torch import nn
 
-from ..attacks.pgd import Threat, check_eps, default_eps, eps_text
+from ..attacks.pgd import Threat, check_eps, eps_text
+from ..data.classes import CLASS_MAP_HELP, in_classes, mapped
 from ..data.dataset import Dataset, Samples
-from ..data.load import load_dataset
-from ..evaluation.evaluate import AttackSettings, evaluate
+from ..data.framing import Framing, framing_in
+from ..data.load import load_dataset, standard_name, warn_of_shared_images
+from ..evaluation.attacks import attack_names, check_attacks
+from ..evaluation.evaluate import AttackSettings, attack_defaults, evaluate
 from ..evaluation.result import Evaluation
 from ..evaluation.sanity import RobustnessWarning, warn_of_absent_classes
-from ..evaluation.suite import attack_names, check_attacks
 from ..models.adapter import moved
-from ..models.build import prepare_model
+from ..models.build import model_name
+from ..models.load import count_outputs, prepare_model
+from ..models.pretrained import is_pretrained, preprocessing
+from ..models.weights import classes_beside
 from .logging import accuracy_table
-from .run import Run, load_run
+from .run import TRUST_HELP, load_run
 from ..runtime.device import pick_device
 from ..runtime.errors import InputError
-from ..runtime.files import project_root
+from ..runtime.files import project_root, replacing, require_own_report
 from ..runtime.group import join_group
 from ..runtime.options import Parameter, comma_list, option, parameters_of, read_all
 from ..runtime.progress import say
 
 # %% ../../nbs/lib/runs/checkpoints.ipynb #069a8f55
 @dataclass(frozen=True)
-class EvaluationSettings(AttackSettings):
+class EvaluationSettings(Framing, AttackSettings):
     """What to attack, on which images. A run brings its own data, model, eps and norm."""
 
     run_dir: str | None = option(None, "A run folder. Or give model, weights and dataset.")
     checkpoint: Literal["best", "last"] = option("best", "Which of the run's models.")
-    model: str | None = option(None, "A built-in network, or package.module:function.")
-    weights: str | None = option(None, "Its checkpoint. Unset: your function loads its own.")
+    model: str | None = option(None, "Any name that train takes.")
+    weights: str | None = option(None, "Its checkpoint, unless it is pretrained or loads its own.")
     mean: str | None = option(
         None, "Comma-separated channel means, if the model expects normalised input."
     )
     std: str | None = option(None, "The standard deviations that go with mean.")
     dataset: str | None = option(None, "A standard name, or a path.")
     data_dir: str | None = option(None, "Where standard data sets are.")
-    image_size: str | None = option(None, "Resize the images to 32, or to 24x32.")
+    class_map: str | None = option(None, CLASS_MAP_HELP)
     split: Literal["test", "all"] = option(
         "test", "The test images, or every image in the data set."
     )
     split_seed: int = option(0, "Picks the test images of data that have no test split.", ge=0)
-    eval_size: int | None = option(None, "Use only the first so many.", ge=1)
+    eval_size: int | None = option(None, "Attack only the first so many.", ge=1)
     source: str | None = option(
         None, "For a transfer attack: a second run folder, or package.module:function."
     )
@@ -65,6 +70,8 @@ class EvaluationSettings(AttackSettings):
         None, "Where a killed evaluation keeps its progress. Unset: runs/cache."
     )
     report_dir: str | None = option(None, "Write the results and plots there.")
+    examples: str | None = option(None, "Save the adversarial examples in this new .npz file.")
+    trust_code: bool = option(False, TRUST_HELP)
 
 
 @dataclass(frozen=True)
@@ -93,81 +100,113 @@ class CheckpointEvaluation:
         """Accuracy by class name."""
         return self.result.by_class().rename(index=dict(enumerate(self.data.classes)))
 
-# %% ../../nbs/lib/runs/checkpoints.ipynb #2a8338ed
-def _in_classes_of(data: Dataset, run: Run) -> Dataset:
-    classes, channels = run.config["data"]["classes"], run.config["data"]["shape"][0]
-    if strange := [name for name in data.classes if name not in classes]:
-        raise InputError(f"The run does not know the class {strange[0]!r}. It knows {classes}.")
-    if data.test_images.shape[1] not in (1, channels):
-        raise InputError(f"The run takes {channels} channels, and {data.name} has another number.")
-    number = torch.tensor([classes.index(name) for name in data.classes])
-
-    def matched(samples: Samples) -> Samples:  # grey gets all channels, for the attacker's sake
-        return Samples(samples.images.expand(-1, channels, -1, -1), number[samples.labels])
-
-    validation = data.validation and matched(data.validation)
-    return Dataset(data.name, *matched(data.train), *matched(data.test), classes, validation)
-
-
+# %% ../../nbs/lib/runs/checkpoints.ipynb #1e21d2ff
 def _read(plan: EvaluationSettings) -> Dataset:
-    return load_dataset(
-        str(plan.dataset), plan.data_dir, image_size=plan.image_size, seed=plan.split_seed
-    )
+    framing = framing_in(asdict(plan))
+    return load_dataset(str(plan.dataset), plan.data_dir, seed=plan.split_seed, **framing)
 
 
 def _from_weights(given: Mapping[str, Any]) -> tuple[EvaluationSettings, nn.Module, Dataset]:
-    plan = EvaluationSettings(**{"eps": default_eps(given.get("norm", "linf")), **given})
-    if plan.model is None or plan.dataset is None or not (plan.weights or ":" in plan.model):
+    name = model_name(given["model"]) if "model" in given else ""
+    if not (
+        name and "dataset" in given and ("weights" in given or ":" in name or is_pretrained(name))
+    ):
         raise InputError("Nothing to evaluate: give run_dir, or model, weights and dataset.")
-    data = _read(plan)
+    usual = attack_defaults(given.get("norm", "linf"), standard_name(given["dataset"]))
+    plan = EvaluationSettings(**usual | preprocessing(name) | dict(given))
+    data, known = _read(plan), classes_beside(plan.weights)
+    if plan.class_map:
+        data = mapped(data, plan.class_map, count_outputs(name, plan.weights, data.test_images))
+    elif known and ({*known} & {*data.classes} or len(known) != len(data.classes)):
+        data = in_classes(data, known, "The run of these weights")
+    elif is_pretrained(name) and (outputs := count_outputs(name, plan.weights)) != len(
+        data.classes
+    ):
+        raise InputError(
+            f"{name} has {outputs} outputs, and {data.name} has {len(data.classes)} classes. Say "
+            "which output each class is with class_map."
+        )
     start, device = (plan.weights, plan.mean, plan.std), pick_device(plan.device)
-    model = moved(
-        prepare_model(plan.model, data.test_images, len(data.classes), *start, device=device), "cpu"
-    )
-    return plan, model, data
+    model = prepare_model(name, data.test_images, len(data.classes), *start, device=device)
+    return plan, moved(model, "cpu"), data
 
 
 def _from_run(given: Mapping[str, Any]) -> tuple[EvaluationSettings, nn.Module, Dataset]:
     if extra := sorted(given.keys() & {"model", "weights", "mean", "std", "split_seed"}):
         raise InputError(f"A run has its own {extra[0]}, so leave that out, or run_dir.")
-    run = load_run(given["run_dir"])
-    own = {
-        k: run.config["settings"][k] for k in ("dataset", "data_dir", "image_size", "split_seed")
-    }
+    run = load_run(given["run_dir"], trust_code=given.get("trust_code", False))
+    own = {k: run.config["settings"][k] for k in ("dataset", "data_dir", "split_seed")}
     threat = run.attack_settings(eps=given.get("eps"), norm=given.get("norm"))
-    plan = EvaluationSettings(**{"eps": threat.eps, "norm": threat.norm, **own, **given})
-    model = run.checkpoint(plan.checkpoint)
-    if given.keys() & {"dataset", "image_size"}:
-        return plan, model, _in_classes_of(_read(plan), run)
-    return plan, model, run.data(plan.data_dir)
+    own |= attack_defaults(threat.norm) | {"eps": threat.eps, "norm": threat.norm}
+    plan = EvaluationSettings(**own | framing_in(run.config["settings"]) | dict(given))
+    model, (channels, *_) = run.checkpoint(plan.checkpoint), run.config["data"]["shape"]
+    if not given.keys() & {"dataset", "class_map", *parameters_of(Framing)}:
+        return plan, model, run.data(plan.data_dir)
+    data, classes = _read(plan), run.config["data"]["classes"]
+    data = (
+        mapped(data, plan.class_map, len(classes))
+        if plan.class_map
+        else in_classes(data, classes, "The run")
+    )
+    if (found := data.test_images.shape[1]) not in (1, channels):
+        raise InputError(f"The run takes {channels} channels, and {data.name} has another number.")
+    if found != channels:  # grey gets all channels, for the attacker's sake
+        data = data.changed(lambda s: s._replace(images=s.images[:].expand(-1, channels, -1, -1)))
+    return plan, model, data
+
+
+def _look_for_training_images(plan: EvaluationSettings, data: Dataset, samples: Samples) -> None:
+    if not (folder := plan.run_dir or (classes_beside(plan.weights) and plan.weights)):
+        return
+    run = load_run(path if (path := Path(folder).expanduser()).is_dir() else path.parent)
+    if same := data.fingerprint == run.config["fingerprints"]["data"]:
+        run.known_data = data
+    try:
+        if not same or plan.split == "all":
+            trained_on = run.trained_on().images
+            if (
+                type(trained_on) is not type(samples.images)
+                or trained_on.shape[1:] != samples.images.shape[1:]
+            ):
+                raise InputError("They were read in another way.")
+            warn_of_shared_images(trained_on, samples.images)
+    except InputError as error:
+        text = f"The run's training images may be among these; we cannot check. {error}"
+        warnings.warn(text, stacklevel=2)
 
 # %% ../../nbs/lib/runs/checkpoints.ipynb #3d002a2d
-def _source(name: str | None, data: Dataset) -> nn.Module | None:
+def _source(name: str | None, data: Dataset, trust_code: bool) -> nn.Module | None:
     if name is not None and ":" in name and not Path(name).exists():
         return prepare_model(name, data.test_images, len(data.classes))
-    return None if name is None else load_run(name).model
+    return None if name is None else load_run(name, trust_code=trust_code).model
+
+
+def _require_new(name: str | None) -> None:
+    if name is not None and (Path(name).suffix != ".npz" or Path(name).expanduser().exists()):
+        raise InputError(f"examples cannot be {name}: name an .npz file that does not exist yet.")
 
 
 def evaluate_checkpoint(**parameters: Any) -> CheckpointEvaluation:
     """Evaluate what the fields of `EvaluationSettings` describe, and say the result."""
     given = read_all(parameters, parameters_of(EvaluationSettings))
-    names = attack_names(given.get("attacks", EvaluationSettings.attacks))
+    attack_names(given.get("attacks", "none"))
+    require_own_report(given.get("report_dir"), "evaluation")
+    _require_new(given.get("examples"))
     budget = Parameter("An epsilon in budgets", float, limits={"ge": 0})
     budgets = sorted({budget.read(text) for text in comma_list(given.get("budgets", ""))})
     plan, model, data = _from_run(given) if "run_dir" in given else _from_weights(given)
+    names = attack_names(plan.attacks) + ["pgd20"] * bool(budgets)
     check_attacks(names, plan.norm, data.test_images.shape[1:], data.bounded)
     for eps in budgets:
         check_eps(budget.name, eps, plan.norm)
-    samples, source = data.test, _source(plan.source, data)
-    if plan.split == "all":
-        pieces = filter(None, (data.test, data.validation, data.train))
-        samples = Samples(*map(torch.cat, zip(*pieces, strict=True)))
-    warn_of_absent_classes(samples.labels, plan.eval_size, "eval_size")
-    samples = samples.take(slice(plan.eval_size))
+    whole = data.whole if plan.split == "all" else data.test
+    samples, source = whole.take(slice(plan.eval_size)), _source(plan.source, data, plan.trust_code)
+    _look_for_training_images(plan, data, samples)
+    warn_of_absent_classes(whole.labels, plan.eval_size, "eval_size")
 
     shared = {name: getattr(plan, name) for name in parameters_of(AttackSettings)}
     shared["cache_dir"] = plan.cache_dir or project_root() / "runs/cache"
-    shared |= {"bounded": data.bounded, "group": join_group(pick_device(plan.device))}
+    shared |= {"bounded": data.bounded, "group": (group := join_group(pick_device(plan.device)))}
     say(f"Attacking {len(samples.labels):,} images of {data.name} with {plan.attacks}.")
     with warnings.catch_warnings(action="ignore", category=RobustnessWarning):  # said below
         # The quick sweep goes first, so that a kill can only cost that, never the slow attacks.
@@ -175,9 +214,16 @@ def evaluate_checkpoint(**parameters: Any) -> CheckpointEvaluation:
         sweep = {
             eps: evaluate(model, *samples, eps, "pgd20,cw", **rest).accuracy for eps in budgets
         }
-        result = evaluate(model, *samples, source=source, **shared)
+        result = evaluate(
+            model, *samples, source=source, keep_examples=bool(plan.examples), **shared
+        )
     done = CheckpointEvaluation(
         plan, model, data, samples, result, pd.DataFrame(sweep).T.rename_axis("eps")
     )
     say(done.table().to_string() + "".join(f"\nWarning: {text}" for text in result.warnings))
+    if plan.examples and group.rank == 0:
+        with replacing(Path(plan.examples).expanduser()) as file:
+            arrays: Any = {"images": result.examples, "labels": samples.labels}
+            np.savez(file, **arrays, classes=data.classes, layout="NCHW")
+        say(f"Wrote {plan.examples}")
     return done

@@ -16,8 +16,8 @@ import pandas as pd
 from torch import nn
 
 from ..attacks.pgd import eps_text
+from ..evaluation.attacks import attack_names, pgd_steps
 from ..evaluation.evaluate import AttackSettings
-from ..evaluation.suite import attack_names
 from .settings import settings_in
 from ..runtime.progress import duration
 
@@ -33,7 +33,7 @@ def settings_text(config: Mapping[str, Any]) -> str:
     sizes = (
         f"{data['name']}: {data['train']:,} training, {data['validation']:,} validation and "
         f"{data['test']:,} test samples, {len(data['classes'])} classes"
-    )
+    ) + (f"; {data['extra']:,} extra images" if "extra" in data else "")
     return "\n".join([sizes, *textwrap.wrap(" ".join(shown), 100, break_on_hyphens=False)])
 
 
@@ -46,7 +46,8 @@ def epoch_text(row: Mapping[str, float], epochs: int, seconds_left: float) -> st
     )
 
 # %% ../../nbs/lib/runs/logging.ipynb #8210fa91
-_PASSES = {"fgsm": 3, "cw": 40, "fast": 800, "fab": 3000, "square": 5000, "autoattack": 10_000}
+_PASSES = {"fgsm": 3, "cw": 40, "fast": 600, "fab": 3000, "square": 5000, "autoattack": 10_000}
+_PASSES |= {"autoattack-plus": 25_000, "autoattack-rand": 8000}
 
 
 def expected_time(config: Mapping[str, Any], step: float, steps_left: int, runs_after: int) -> str:
@@ -58,7 +59,10 @@ def expected_time(config: Mapping[str, Any], step: float, steps_left: int, runs_
     plan, attacks = AttackSettings(autoattack_size=settings.autoattack_size), 0.0
     for name in attack_names(settings.attacks):
         attacks += (
-            plan.count(name, data["test"]) * (_PASSES.get(name) or 2 * int(name[3:])) * one_pass / 2
+            plan.count(name, data["test"])
+            * (_PASSES.get(name) or 2 * pgd_steps(name))
+            * one_pass
+            / 2
         )
     then = f", then roughly {duration(attacks)} to evaluate each checkpoint" if attacks else ""
     rest = duration(runs_after * (settings.epochs * batches * step + attacks))

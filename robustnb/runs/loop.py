@@ -10,17 +10,20 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from statistics import fmean
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..data.dataset import Dataset, Samples, Split, as_floats
+from ..data.extra import Extra
 from ..data.sources import Source
 from ..methods.catalogue import method_options, parse_method
 from ..models.network import find_head
+from ..models.pretrained import is_pretrained
 from .settings import settings_in
 from ..runtime.device import free_memory
 from ..runtime.errors import InputError
@@ -28,7 +31,10 @@ from ..runtime.group import ALONE, Group
 from ..runtime.options import parameters_of
 from ..runtime.progress import track
 from ..runtime.randomness import random_state, seeded, set_random_state, stream
-from ..training.optimisers import make_optimiser, read_schedule
+from ..training.averaging import Average
+from ..training.optimisers import make_optimiser
+from ..training.probing import fit_head
+from ..training.schedules import read_schedule
 from ..training.trainer import StepSettings, Trainer
 
 # %% ../../nbs/lib/runs/loop.ipynb #64aaa392
@@ -42,12 +48,14 @@ class Loop:
         data: Dataset,
         parts: Split,
         group: Group = ALONE,
+        extra: Extra | None = None,
     ) -> None:
         self.settings = settings = settings_in(values)
-        self.group, self.schedule = group, read_schedule(settings.schedule)
+        self.group, self.schedule = group, read_schedule(settings.schedule, settings.warmup)
         self.device = device = torch.device(settings.device)
-        (images, labels), self.validation = parts.train, parts.validation.to(device)
-        if fits := device.type == "cpu" or images.nbytes < free_memory(device) / 2:
+        (images, labels), self.validation = parts.train, parts.validation
+        in_memory = isinstance(images, Tensor)
+        if fits := in_memory and (device.type == "cpu" or images.nbytes < free_memory(device) / 2):
             images = images.to(device)
         train = Samples(images, labels.to(device))
         size = min(settings.batch_size, len(train.labels))
@@ -58,7 +66,8 @@ class Loop:
             )
         if settings.sync_batchnorm and group.size > 1:
             model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-        self.model, every = model, 1 if fits else math.ceil(len(labels) / 2048)
+        most = min(2048, max(256, 2**27 // images.shape[1:].numel()))  # for `setup.train`
+        self.model, every = model, 1 if fits else math.ceil(len(labels) / most)
         head = find_head(model, as_floats(images[:2]).to(device), settings.feature_layer)
         self.optimiser = make_optimiser(model, head, **{name: values[name] for name in _OPTIMISER})
         names = [*parameters_of(StepSettings), *method_options(parse_method(settings.method))]
@@ -67,18 +76,40 @@ class Loop:
             settings.method,
             self.optimiser,
             total_steps=settings.epochs * (len(labels) // size),
-            size=len(train.labels),
+            size=None if extra else len(train.labels),
             bounded=data.bounded,
             **{name: values[name] for name in names},
         )
         tangents = None if data.tangents is None else data.tangents[parts.rows].to(device)
-        pretrained = settings.weights is not None or settings.model.startswith("<")
-        sample = train.take(slice(None, None, every))
-        self.trainer.set_up(sample, size, group, tangents=tangents, pretrained=pretrained)
-        moves = (settings.shift, settings.flip) if settings.augment else (0, False)
-        self.source = Source(train, size, settings.seed, *moves, self.trainer.setup.shards)
-        if settings.track_geometry:
-            self.trainer.setup.network.require_features("track_geometry")
+        pretrained = (
+            bool(settings.weights) or settings.model[0] == "<" or is_pretrained(settings.model)
+        )
+        more = {"tangents": tangents, "pretrained": pretrained, "mixes": settings.cutmix}
+        self.trainer.set_up(train.take(slice(None, None, every)), size, group, **more)
+        self.source = Source(
+            train,
+            size,
+            settings.seed,
+            shift=settings.shift * settings.augment,
+            flip=settings.flip and settings.augment,
+            shards=self.trainer.setup.shards,
+            mix_classes=len(data.classes) * settings.cutmix,
+            extra=extra,
+            extra_fraction=settings.extra_fraction,
+        )
+        delay = (settings.warmup or 0) * settings.epochs * len(self.source)
+        self.average = Average(model, settings.ema, delay)
+        for name in ("track_geometry", "fit_head"):
+            if values[name]:
+                self.trainer.setup.network.require_features(name)
+
+    def prepare(self) -> None:
+        """Do what comes before the first step, in a new run and in a resumed one."""
+        if self.settings.fit_head:
+            (network := copy(self.trainer.setup.network)).splits = True
+            fit_head(network, self.trainer.setup.train)
+            self.average = Average(self.model, self.settings.ema, self.average.delay)
+        self.trainer.prepare()
 
     def train_epoch(
         self,
@@ -103,6 +134,7 @@ class Loop:
                     group["lr"] = group["share"] * self._rate(trainer.steps_taken)
                 for name, value in trainer.train_on(batch).items():
                     self._unread[name].append(value)
+                self.average.update(trainer.steps_taken)
                 if (index + 1) % 50 == 0:
                     self._read_notes()
                 after_step()
@@ -116,7 +148,7 @@ class Loop:
 
     def _rate(self, step: int) -> float:
         total = self.settings.epochs * len(self.source)
-        return self.settings.lr * self.schedule((step + 0.5) / total)
+        return min(1e30, self.settings.lr * self.schedule((step + 0.5) / total))
 
     def _buffers(self) -> list[Tensor]:
         return [
@@ -132,11 +164,14 @@ class Loop:
             zip(self._notes["loss"], self._notes["gradient_norm"], strict=True), 1
         ):
             if not math.isfinite(sum(pair)):
-                raise FloatingPointError(
-                    f"The {'gradient' if math.isfinite(pair[0]) else 'loss'} is not finite at step "
-                    f"{step} of epoch {self._epoch + 1}. Earlier epochs' checkpoints are kept. "
-                    "Try a lower lr, or fp32."
-                )
+                self.diverged("gradient" if math.isfinite(pair[0]) else "loss", step)
+
+    def diverged(self, what: str, step: int) -> NoReturn:
+        """Stop, because something is not finite."""
+        raise FloatingPointError(
+            f"The {what} is not finite at step {step} of epoch {self._epoch + 1}. Earlier epochs' "
+            "checkpoints are kept. Try a lower lr, or fp32."
+        )
 
     def progress(self) -> dict[str, Any]:
         """All that `train_epoch` needs to go on after the step that it has just taken."""
@@ -161,6 +196,9 @@ class Loop:
     def state_dict(self) -> dict[str, Any]:
         """Everything that training changes."""
         own = {"model": self.model.state_dict(), "optimiser": self.optimiser.state_dict()}
+        if self.average.means:
+            with self.average.in_place():
+                own["averaged"] = {key: tensor.clone() for key, tensor in own["model"].items()}
         return own | self.trainer.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -170,10 +208,13 @@ class Loop:
         )
         self.model.load_state_dict(state["model"])
         self.optimiser.load_state_dict(state["optimiser"])
+        for name, mean in self.average.means.items():
+            mean.copy_(state["averaged"][name])
         self.trainer.load_state_dict(state)
 
 
-_OPTIMISER = ("lr", "momentum", "nesterov", "weight_decay", "muon_lr", "muon_decay", "precision")
+_OPTIMISER = ["optimiser", "lr", "momentum", "nesterov", "weight_decay", "decay_norms"]
+_OPTIMISER += ["muon_lr", "muon_decay", "precision"]
 
 # %% ../../nbs/lib/runs/loop.ipynb #24f04c32
 def _from_format_1(state: Mapping[str, Any], own: Sequence[Any]) -> dict[str, Any]:

@@ -30,21 +30,23 @@ def attack_batch_size(batch_size: int) -> int:
     return 2 * batch_size
 
 
-@torch.no_grad()
 def _accuracies(
-    network: Network, samples: Samples, threat: Threat, batch_size: int
+    loop: Loop, network: Network, samples: Samples, threat: Threat, batch_size: int
 ) -> dict[str, float]:
-    generator = stream("monitor", device=samples.labels.device)
+    generator = stream("monitor", device=loop.device)
 
-    def answers(images: Tensor, labels: Tensor) -> Tensor:
+    def answers(images: Tensor, labels: Tensor) -> list[Tensor]:
         clean = as_floats(images)
+        if not (logits := network(clean).logits).isfinite().all():
+            loop.diverged("model's output", len(loop.source))
         one_step = pgd_examples(network, clean, labels, threat, 1, None)
         ten_steps = pgd_examples(network, clean, labels, threat, 10, generator)
-        return torch.stack([network(x).logits.argmax(1) for x in (clean, one_step, ten_steps)], 1)
+        return [logits.argmax(1), *(network(x).logits.argmax(1) for x in (one_step, ten_steps))]
 
-    batches = zip(*(tensor.split(batch_size) for tensor in samples), strict=True)
-    guesses = torch.cat([in_halves(answers, *batch) for batch in batches]).T
-    right = guesses == samples.labels
+    starts = range(0, len(samples.labels), batch_size)
+    batches = (samples.take(slice(n, n + batch_size)).to(loop.device) for n in starts)
+    guesses = torch.cat([torch.stack([*in_halves(answers, *batch)]) for batch in batches], 1).cpu()
+    right = guesses == samples.labels.cpu()
     counts = [*(right & right[0]).sum(1).tolist(), int(guesses[0].bincount().max())]
     names = ("clean", "fgsm", "robust", "top_share")
     return {name: count / len(samples.labels) for name, count in zip(names, counts, strict=True)}
@@ -58,13 +60,15 @@ def measure(loop: Loop) -> dict[str, float]:
     sample = setup.train.take(order[: len(loop.validation.labels)].to(loop.device))
     batch_size, network = attack_batch_size(settings.batch_size), copy(setup.network)
     network.splits = True
-    with frozen(loop.model), seeded("monitor"):
+    with frozen(loop.model), loop.average.in_place(), seeded("monitor"):
         for name, samples in (("train", sample), ("val", loop.validation)):
-            found = _accuracies(network, samples, threat, batch_size)
+            found = _accuracies(loop, network, samples, threat, batch_size)
             if name == "train":
                 found = {key: found[key] for key in ("clean", "robust")}
             if settings.track_geometry:
-                found |= snapshot(network, samples, threat, 10, batch_size).geometry()
+                found |= snapshot(
+                    network, samples.to(loop.device), threat, 10, batch_size
+                ).geometry()
             row |= {f"{name}_{key}": value for key, value in found.items()}
     return row
 

@@ -8,6 +8,7 @@ __all__ = ['under_test', 'check_parameters', 'shrunk_for_tests', 'notebook_param
 # %% ../../nbs/lib/runs/notebook.ipynb #1ff6f6f5
 import ast
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
@@ -18,6 +19,8 @@ import torch
 from ..methods.catalogue import parse_method
 from .settings import all_parameters
 from ..runtime.errors import InputError, unknown
+from ..runtime.files import require_own_report
+from ..runtime.progress import say
 
 # %% ../../nbs/lib/runs/notebook.ipynb #8924a0c9
 def under_test() -> bool:
@@ -40,6 +43,13 @@ def check_parameters(cells: Sequence[str], also: Iterable[str] = ()) -> None:
             for name in _assigned(injected):
                 if name not in known:
                     raise unknown(name, known, "parameter")
+            for name, value in re.findall(
+                r"(?m)^(\w+_dir|dataset|weights) = ([-+.\de]+)$", injected
+            ):
+                say(
+                    f"Warning: papermill read {name} as a number, so it is now {value}. To keep it "
+                    f"as you typed it, write -r {name} in place of -p."
+                )
 
 # %% ../../nbs/lib/runs/notebook.ipynb #2392cfd8
 _scratch: list[tempfile.TemporaryDirectory[str]] = []  # each lasts until the process ends
@@ -75,6 +85,7 @@ def notebook_parameters(variables: Mapping[str, Any], adding: str | None = None)
     if adding is not None and variables.get("method") is not None:
         raise InputError(f"This notebook adds {adding} to a base: set base instead of method.")
     check_parameters(variables.get("In", []), also=known)
+    require_own_report(variables.get("report_dir") and str(variables["report_dir"]), "run")
     return shrunk_for_tests(
         {name: variables[name] for name in known if name in variables} | {"method": method}
     )

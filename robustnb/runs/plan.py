@@ -5,31 +5,39 @@
 # %% auto #0
 __all__ = ['Plan', 'plan']
 
-# %% ../../nbs/lib/runs/plan.ipynb #358e4afd
+# %% ../../nbs/lib/runs/plan.ipynb #7fd97f1d
+import os
+import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..data.classes import in_classes, mapped
 from ..data.dataset import Dataset, Split, split
+from ..data.extra import read_extra
+from ..data.framing import TRAIN_SIZE, Framing, framing_in
 from ..data.load import load_dataset, standard_name
-from ..data.pictures import TRAIN_SIZE
+from ..data.streamed import Streamed
 from ..evaluation.sanity import warn_of_absent_classes
 from ..methods.catalogue import named_parts, parse_method, source_fingerprint
 from ..models.adapter import train_mode
-from ..models.build import model_fingerprint, prepare_model
+from ..models.build import model_fingerprint
+from ..models.load import count_outputs, prepare_model
+from ..models.pretrained import preprocessing
+from ..models.weights import classes_beside
 from .folder import RunFolder
 from .identity import FORMAT, PLACES, default_folder, read_config, stored_defaults
 from .loop import Loop
 from .presets import resolve
 from .settings import read_parameters, settings_in
 from ..runtime.device import machine, pick_device
-from ..runtime.errors import InputError
+from ..runtime.errors import InputError, extra
 from ..runtime.files import project_root
 from ..runtime.fingerprints import code_of, fingerprint
 from ..runtime.group import join_group
@@ -47,26 +55,57 @@ class Plan:
     remarks: list[str]  # where the run is not quite what the command says
 
 
-def _absolute(path: str | Path) -> str:
+def _absolute(path: Any) -> str:
     return str(Path(path).expanduser().absolute())
 
 
 def _data(
     source: Any, given: Mapping[str, Any], read: Callable[..., Dataset]
 ) -> tuple[Dataset, str]:
-    if not isinstance(source, Dataset):
-        source = source if isinstance(source, Path) else given.get("dataset", "digits")
-        size, seed = given.get("image_size"), given.get("split_seed", 0)
-        (context := copy_context()).run(TRAIN_SIZE.set, given.get("train_size"))
-        data = context.run(read, source, given.get("data_dir"), image_size=size, seed=seed)
-        return data, standard_name(source) or _absolute(source)
-    if "image_size" in given:
-        raise InputError("image_size applies when data are read: give it to load_dataset.")
-    return source, source.name
+    framing = framing_in(given)
+    if isinstance(source, Dataset):
+        if misplaced := sorted(framing.keys() - {"workers"}):
+            raise InputError(f"{misplaced[0]} applies when data are read: give it to load_dataset.")
+        return source, source.name
+    source = given.get("dataset", "digits") if isinstance(source, str | int | None) else source
+    (context := copy_context()).run(TRAIN_SIZE.set, given.get("train_size"))
+    source, seed = tuple(source) if isinstance(source, list) else source, given.get("split_seed", 0)
+    data = context.run(read, source, given.get("data_dir"), seed=seed, **framing)
+    if not isinstance(source, str | os.PathLike):
+        return data, f"<{data.name}>"
+    return data, standard_name(source) or _absolute(source)
+
+
+def _objects(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Take out of `parameters` those that are Python objects, and so have no text."""
+    kinds = {
+        "model": isinstance(parameters.get("model"), nn.Module),
+        "optimiser": callable(parameters.get("optimiser")),
+        "dataset": not isinstance(parameters.get("dataset"), str | os.PathLike | int | None),
+    }
+    return {name: parameters.pop(name) for name, given in kinds.items() if given}
+
+
+def _preprocessing(given: Mapping[str, Any], read_already: bool) -> dict[str, Any]:
+    """What a pretrained model's authors fixed. Fine-tuning crops at random."""
+    own = preprocessing(given.get("model"))
+    if own and given.get("preset") == "finetune" and given.get("augment", True):
+        own["crop"] = "random" if own["crop"] == "center" else own["crop"]
+    return {k: v for k, v in own.items() if k in ("mean", "std") or not read_already}
+
+
+def _made_in_memory(path: Path | None, name: str) -> bool:
+    """Whether a run of format 1 may be meant, which knows its data by all of their pixels."""
+    stem = re.sub(r"[^\w-]+", "_", name)[:40]
+    for folder in [path] if path else (project_root() / "runs").glob(f"{stem}-*"):
+        with suppress(InputError):
+            if read_config(folder)["format"] == 1:
+                return True
+    return False
 
 
 def _record(
-    values: dict[str, Any], model: nn.Module, data: Dataset, parts: Split
+    values: dict[str, Any], model: nn.Module, data: Dataset, parts: Split, own_code: Any
 ) -> dict[str, Any]:
     """Most of config.json."""
     method, own = parse_method(values["method"]), values["weights"] or {*":<"} & {*values["model"]}
@@ -75,7 +114,7 @@ def _record(
     fixed = [name for name, weight in model.named_parameters() if not weight.requires_grad]
     fixed += [name for name, layer in train_mode(model).named_modules() if not layer.training]
     prints["frozen layers"] = fingerprint(fixed) if fixed else None
-    prints["code"], constants = code_of(model, *method)
+    prints["code"], constants = code_of(model, *method, own_code)
     sizes = {"train": len(parts.train.labels), "validation": len(parts.validation.labels)}
     sizes["test"] = len(data.test_labels[: values["eval_size"]])
     shape = [*data.train_images.shape[1:]]
@@ -111,17 +150,36 @@ def _remarks(
 
 def plan(read: Callable[..., Dataset] = load_dataset, /, **parameters: Any) -> Plan:
     """Check the parameters of `train`. A caller with many runs can pass a `read` that remembers."""
-    module = parameters.pop("model") if isinstance(parameters.get("model"), nn.Module) else None
-    source = parameters.get("dataset")
-    given = read_parameters(parameters | ({"dataset": None} if isinstance(source, Dataset) else {}))
+    objects, given = _objects(parameters), read_parameters(parameters)
+    module, source = objects.get("model"), objects.get("dataset", parameters.get("dataset"))
+    given = _preprocessing(given, isinstance(source, Dataset)) | given
     group = join_group(device := pick_device(given.get("device", "auto")))
-    if given.get("tensorboard") and not find_spec("tensorboard"):
-        raise InputError("tensorboard needs its package: pip install tensorboard.")
-    given |= {k: _absolute(v) for k, v in given.items() if k.endswith("_dir") or k == "weights"}
-    data, given["dataset"] = _data(source, given, read)
+    if given.get("tensorboard"):
+        extra("tensorboard", "tensorboard=True")
+    given |= {
+        k: _absolute(v)
+        for k, v in given.items()
+        if k.endswith("_dir") or k in ("weights", "extra_data")
+    }
+    path = Path(given["run_dir"]) if "run_dir" in given else None
+    data, name = _data(source, given, read)
+    if isinstance(data.test_images, Streamed) and group.once(
+        lambda: _made_in_memory(path, data.name)
+    ):
+        data, name = _data(source, {"stream": False} | given, read)
+    given["dataset"] = name
     if module is not None:
         given["model"] = f"<{type(module).__name__}>"
-    values, path = resolve(given, data), Path(given["run_dir"]) if "run_dir" in given else None
+    if "optimiser" in objects:
+        given["optimiser"] = f"<{getattr(objects['optimiser'], '__name__', 'function')}>"
+    values = resolve(given, data)
+    chosen = values["model"] if module is None else module
+    if values["class_map"]:
+        data = mapped(
+            data, values["class_map"], count_outputs(chosen, values["weights"], data.test_images)
+        )
+    elif {*(known := classes_beside(values["weights"]) or ())} == {*data.classes}:
+        data = in_classes(data, known)
     home = path.parent if path else project_root() / "runs"
     values["cache_dir"] = values["cache_dir"] or str(home / "cache")
 
@@ -131,6 +189,10 @@ def plan(read: Callable[..., Dataset] = load_dataset, /, **parameters: Any) -> P
         )
 
     kept = stored_defaults(stored, values, given) if (stored := stored_in(path)) else {}
+    if {*(known := stored.get("data", {}).get("classes", ()))} == {*data.classes} and not values[
+        "class_map"
+    ]:
+        data = in_classes(data, known)
     settings, classes = settings_in(values := values | kept), len(data.classes)
     parts = split(data, settings.train_size, settings.val_size, settings.split_seed)
     with seeded(settings.seed, "weights"):
@@ -138,9 +200,12 @@ def plan(read: Callable[..., Dataset] = load_dataset, /, **parameters: Any) -> P
         chosen = settings.model if module is None else module
         model = prepare_model(chosen, data.train_images, classes, *start, True, device)
     group.follow_first([tensor.data for tensor in (*model.parameters(), *model.buffers())])
-    config: dict[str, Any] = _record(values, model, data, parts) | {
-        "given": sorted(given.keys() - {*PLACES})
-    }
+    config: dict[str, Any] = _record(values, model, data, parts, objects.get("optimiser"))
+    config["given"], frame = sorted(given.keys() - {*PLACES}), Framing(**framing_in(values))
+    more = read_extra(settings.extra_data, data, frame) if settings.extra_data else None
+    if more:
+        config["fingerprints"]["extra data"] = more.fingerprint
+        config["data"]["extra"] = len(more.labels)
     config["hardware"]["processes"] = group.size
     if path is None:
         stored = stored_in(path := group.once(lambda: default_folder(home, config)))
@@ -148,7 +213,8 @@ def plan(read: Callable[..., Dataset] = load_dataset, /, **parameters: Any) -> P
             values["precision"] = kept["precision"] = stored["settings"]["precision"]
     here = {"precision": "fp32"} if kept.get("precision") == "bf16" else {}
     with seeded("checks"):
-        loop = Loop(values | here, model, data, parts, group)
+        own = {"optimiser": objects.get("optimiser", settings.optimiser)}
+        loop = Loop(values | here | own, model, data, parts, group, more)
     warn_of_absent_classes(data.test_labels, settings.eval_size, "eval_size")
     (folder := RunFolder(path, config, group)).check()
     remarks = list(_remarks(parameters.get("method"), config, stored, kept))

@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['PRESETS', 'resolve']
 
-# %% ../../nbs/lib/runs/presets.ipynb #cb0d83fe
-from collections.abc import Mapping
+# %% ../../nbs/lib/runs/presets.ipynb #718b0bb0
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
 from ..attacks.pgd import check_eps, default_eps
 from ..data.dataset import Dataset
 from ..data.load import standard_name
-from ..evaluation.suite import attack_names, check_attacks
+from ..evaluation.attacks import attack_names, check_attacks
 from ..methods.catalogue import method_defaults, method_options, parse_method
-from .recipes import Recipe, paper_recipe
+from ..models.pretrained import is_pretrained
+from .recipes import Recipe, modern_recipe, paper_recipe
 from .settings import Settings, settings_in
 from ..runtime.device import pick_device, pick_precision
 from ..runtime.errors import InputError
@@ -25,11 +27,13 @@ PRESETS = {
     "quick": "A small network and a two-step attack: minutes on a CPU.",
     "fast": "One attack step and the Muon optimiser: the furthest in a fixed time.",
     "paper": "The recipe of the method's paper: hours or days on a GPU.",
+    "modern": "Wang et al.'s recipe, with SiLU, label smoothing and EMA: days on a GPU.",
+    "finetune": "Harden a pretrained model on your own images.",
 }
 
 
 def _epochs(images_seen: int, count: int, data: Dataset) -> int:
-    work = count * max(1, data.train_images[0, 0].numel() / 32**2)
+    work = count * max(1, math.prod(data.train_images.shape[2:] or [1]) / 32**2)
     return min(30, max(2, round(images_seen / work)))
 
 
@@ -39,7 +43,7 @@ def _quick(given: Mapping[str, Any], data: Dataset, name: str | None) -> Recipe:
     values["batch_size"] = 128 if count >= 5000 else 64 if count >= 500 else 16
     values["flip"] = name in ("cifar10", "cifar100", "tiny-imagenet")
     if name == "digits":
-        values |= {"epochs": 10, "lr": 0.1, "eps": 0.1, "augment": False, "attacks": "pgd20,fast"}
+        values |= {"epochs": 10, "lr": 0.1, "augment": False, "attacks": "pgd20,fast"}
     if name == "svhn" or given.get("model", "small") not in ("small", "narrow", "medium"):
         # Under 32 images a batch, torchvision's ResNet-18 diverges at 0.05.
         values["lr"] = 0.05 if given.get("batch_size", values["batch_size"]) >= 32 else 0.01
@@ -66,6 +70,29 @@ def _fast(given: Mapping[str, Any], data: Dataset, name: str | None, cuda: bool)
             values |= {"epochs": _epochs(1_500_000, count, data), "autoattack_size": 500}
     return values
 
+# %% ../../nbs/lib/runs/presets.ipynb #ab7feec6
+def _finetune(given: Mapping[str, Any], data: Dataset) -> Recipe:
+    count = given.get("train_size", len(data.train_labels))
+    if not (
+        given.get("weights") or is_pretrained(model := given.get("model", "")) or {*":<"} & {*model}
+    ):
+        raise InputError("finetune needs a trained model: timm/NAME, hf/ORG/NAME, or weights.")
+    return {
+        "optimiser": "adamw",
+        "lr": 1e-4,
+        "schedule": "cosine",
+        "warmup": 0.1,
+        "decay_norms": False,
+        "clip_norm": 1.0,
+        "fit_head": "class_map" not in given,
+        "epochs": min(10, max(3, round(50_000 / count))),
+        "batch_size": 64 if count >= 5000 else 16,
+        "shift": 0,
+        "flip": True,
+        "attacks": "pgd20,fast",
+        "autoattack_size": 128,
+    }
+
 # %% ../../nbs/lib/runs/presets.ipynb #a28217f0
 def _preset(given: Mapping[str, Any], data: Dataset, cuda: bool) -> Recipe:
     name, choice = standard_name(given.get("dataset", "digits")), given.get("preset", "auto")
@@ -78,8 +105,13 @@ def _preset(given: Mapping[str, Any], data: Dataset, cuda: bool) -> Recipe:
             raise InputError(
                 f"recipe belongs to the paper preset, and this run's preset is {choice}."
             )
-        values = _fast(given, data, name, cuda) if choice == "fast" else _quick(given, data, name)
-        return values | {"preset": choice}
+        makers: dict[str, Callable[[], Recipe]] = {
+            "quick": lambda: _quick(given, data, name),
+            "fast": lambda: _fast(given, data, name, cuda),
+            "modern": lambda: modern_recipe(given, name),
+            "finetune": lambda: _finetune(given, data),
+        }
+        return makers[choice]() | {"preset": choice}
     if recipe is None:
         whose = (
             "The papers have no recipe" if book == "auto" else f"The recipe {book!r} has no entry"
@@ -101,10 +133,17 @@ def resolve(given: Mapping[str, Any], data: Dataset) -> dict[str, Any]:
     device, parts = pick_device(given.get("device", "auto")), parse_method(given["method"])
     preset, by_parts = _preset(given, data, device.type == "cuda"), method_defaults(parts)
     values = by_parts | preset if preset["preset"] == "paper" else preset | by_parts
+    if preset["preset"] == "modern" and by_parts.get("steps") != 1:
+        values["steps"] = preset["steps"]
     spare = len(data.validation.labels) if data.validation else len(data.train_labels) // 10
-    values["val_size"] = max(1, min(Settings.val_size, spare))
-    if given.get("norm") == "l2":
-        values["eps"] = default_eps("l2")
+    values["val_size"] = max(1, min(values.get("val_size", Settings.val_size), spare))
+    if (values | dict(given)).get("optimiser", "sgd") != "sgd":
+        own = values.get("optimiser") == "adamw"
+        values |= {"lr": values["lr"] if own else 1e-3, "weight_decay": 0.05, "muon_lr": 0.0}
+    if "extra_data" in given:
+        values["extra_fraction"] = 0.7
+    if (norm := given.get("norm", "linf")) != "linf" or "eps" not in values:
+        values["eps"] = default_eps(norm, standard_name(given.get("dataset", "digits")))
     chosen = settings_in(values := {**values, **given})
     if (chosen.preset, chosen.steps, chosen.step_size) == ("fast", 1, None):
         chosen = replace(chosen, step_size=1.25 * chosen.eps)
@@ -121,8 +160,22 @@ def resolve(given: Mapping[str, Any], data: Dataset) -> dict[str, Any]:
     check_attacks(attack_names(chosen.attacks), chosen.norm, shape, data.bounded)
     if chosen.sync_batchnorm and device.type != "cuda":
         raise InputError("sync_batchnorm needs CUDA: PyTorch has it for no other device.")
-    if chosen.augment and not data.bounded:
+    if (chosen.augment or chosen.cutmix or chosen.extra_data) and not data.bounded:
         raise InputError(f"{data.name} is not made of images, so it has no augmentation.")
+    if chosen.augment and chosen.shift > max(shape):
+        raise InputError(f"shift cannot be {chosen.shift}: that is more than an image's side.")
+    if chosen.extra_fraction and not chosen.extra_data:
+        raise InputError("extra_fraction is the part of a batch that comes from extra_data.")
+    if chosen.muon_lr and chosen.optimiser != "sgd":
+        raise InputError(
+            "muon_lr goes with optimiser=sgd, which trains the layers that Muon leaves."
+        )
+    own_spaces = values.get("tart_tangent", "pca") != "pca" and "tart" in chosen.method.split("+")
+    if own_spaces and (chosen.extra_data or chosen.crop == "random"):
+        raise InputError(
+            "An extra or randomly cropped image has no tangent space of its own. Set "
+            "tart_tangent to pca."
+        )
     options = method_options(parts).items()
     return found | {
         name: o.read(values[name]) if name in values else o.default for name, o in options

@@ -5,12 +5,15 @@
 # %% auto #0
 __all__ = ['finished_run', 'write_results']
 
-# %% ../../nbs/lib/runs/results.ipynb #2d6d0ecc
-from ..evaluation.suite import attack_names
+# %% ../../nbs/lib/runs/results.ipynb #c2589554
+from contextlib import suppress
+
+from ..evaluation.attacks import attack_names
 from .folder import RunFolder
 from .identity import EVALUATION, FORMAT
 from .monitor import best_epoch, training_warnings
 from .run import Run, load_run
+from ..runtime.errors import InputError
 from ..runtime.files import read_json, write_json
 from ..runtime.group import ALONE, Group
 from ..runtime.progress import say
@@ -20,16 +23,18 @@ def finished_run(folder: RunFolder) -> Run | None:
     """The run in `folder`, if it has the results that the folder's command asks for."""
 
     def look() -> Run | None:
-        if not (folder.path / "results.json").exists():
+        try:
+            run, data = load_run(folder.path, trust_code=True), folder.config["data"]
+            run.known_results = run.results
+        except InputError:
             return None
-        run, data = load_run(folder.path), folder.config["data"]
-        run.known_results = run.results
         run.config["settings"] |= {name: folder.config["settings"][name] for name in EVALUATION}
         plan = Run(run.path, {**folder.config}).attack_settings()
         found = run.results["evaluation"]["best"]
         names = attack_names(plan.attacks)
-        same = found["settings"] == plan.record(names, len(data["classes"]), data["shape"])
+        same = found["settings"] == plan.record(names, len(data["classes"]))
         counts = {name: plan.count(name, data["test"]) for name in ("clean", *names)}
+        counts |= {"worst": min(counts.values())} if names else {}
         return run if same and counts.items() <= found["samples"].items() else None
 
     return folder.group.once(look)
@@ -59,8 +64,9 @@ def write_results(run: Run, group: Group = ALONE) -> None:
     }
 
     def write() -> None:
-        if (file := run.path / "results.json").exists() and (old := read_json(file))["format"] == 1:
-            write_json(run.path / "evaluations/results-format-1.json", old)
-        write_json(file, results)
+        with suppress(InputError):
+            if (old := read_json(run.path / "results.json"))["format"] == 1:
+                write_json(run.path / "evaluations/results-format-1.json", old)
+        write_json(run.path / "results.json", results)
 
     group.once(write)

@@ -10,24 +10,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from ..evaluation.suite import attack_names
+from ..data.classes import CLASS_MAP_HELP
+from ..data.framing import Framing
+from ..evaluation.attacks import ATTACKS_HELP, attack_names
 from ..methods.catalogue import PARTS, method_options, parse_method, read_method
-from ..models.build import model_name
+from ..models.build import MODEL_HELP, model_name
+from ..runtime.errors import choose
 from ..runtime.options import Parameter, option, parameters_of, read_all
-from ..training.optimisers import read_schedule
+from ..training.schedules import read_schedule
 from ..training.trainer import StepSettings
 
 # %% ../../nbs/lib/runs/settings.ipynb #0e8b1ead
 @dataclass(frozen=True)
 class _Subject:
-    dataset: str = option("digits", "digits, cifar10, cifar100, svhn, tiny-imagenet, or a path.")
-    method: str = option("at", "One base and any add-ons, such as trades+awp+sd.")
-    model: str = option(
-        "small",
-        "small, narrow, medium, mlp, preactresnet18, preactresnet18-tiny, wrn-DEPTH-WIDTH, vgg16, "
-        "or package.module:function.",
+    dataset: str = option(
+        "digits", "digits, mnist, cifar10, cifar100, svhn, tiny-imagenet, or a path."
     )
-    preset: Literal["auto", "quick", "fast", "paper"] = option(
+    method: str = option("at", "One base and any add-ons, such as trades+awp+sd.")
+    model: str = option("small", MODEL_HELP)
+    preset: Literal["auto", "quick", "fast", "paper", "modern", "finetune"] = option(
         "auto",
         "Where other values come from. auto: paper on CUDA if there is a recipe, else quick.",
     )
@@ -37,10 +38,10 @@ class _Subject:
 
 
 @dataclass(frozen=True)
-class Settings(StepSettings, _Subject):
+class Settings(Framing, StepSettings, _Subject):
     """The parameters that every method has."""
 
-    image_size: str | None = option(None, "Resize the images to 32, or to 24x32 (height first).")
+    class_map: str | None = option(None, CLASS_MAP_HELP)
     train_size: int | None = option(None, "Train on a class-balanced subset of this size.", ge=2)
     val_size: int = option(
         1000, "Images held out to choose the best checkpoint; by default at most a tenth.", ge=1
@@ -51,40 +52,53 @@ class Settings(StepSettings, _Subject):
     augment: bool = option(True, "Whether to shift and flip training images.")
     shift: int = option(1, "Largest shift of a padded crop, in pixels.", ge=0)
     flip: bool = option(False, "Whether augmentation mirrors images.")
+    cutmix: bool = option(False, "Whether to paste a box from another image into each one.")
+    extra_data: str | None = option(None, "A path of more training images, such as generated ones.")
+    extra_fraction: float = option(
+        0.0, "Their part of each batch. With extra_data: 0.7.", ge=0, le=1
+    )
 
     weights: str | None = option(None, "Start from this checkpoint or run folder.")
     mean: str | None = option(
         None, "Comma-separated channel means, for your own model if it expects normalised input."
     )
     std: str | None = option(None, "The standard deviations that go with mean.")
+    fit_head: bool = option(False, "Whether to fit the last layer alone before training.")
     epochs: int = option(7, "Passes over the training set.", ge=1)
     batch_size: int = option(
         128, "Images a step. An epoch's last, incomplete batch is left out.", ge=2
     )
-    lr: float = option(0.2, "Highest learning rate of SGD.", gt=0)
+    optimiser: str = option("sgd", "sgd or adamw; from Python, also a function of the model.")
+    lr: float = option(0.2, "Highest learning rate. With adamw: 0.001.", gt=0)
     schedule: str = option(
-        "onecycle", "onecycle, constant, or FRACTION:FACTOR pairs such as 0.5:0.1,0.75:0.01."
+        "onecycle",
+        "onecycle, cosine, constant, or FRACTION:FACTOR pairs such as 0.5:0.1,0.75:0.01.",
     )
-    momentum: float = option(0.9, "Momentum of SGD.", ge=0, lt=1)
+    warmup: float | None = option(
+        None,
+        "Fraction of the run in which the rate rises. Unset: 0.2 for onecycle, else 0.",
+        ge=0,
+        lt=1,
+    )
+    momentum: float = option(0.9, "Momentum of SGD, or AdamW's first beta.", ge=0, lt=1)
     nesterov: bool = option(True, "Whether the momentum is Nesterov's.")
-    weight_decay: float = option(5e-4, "Weight decay, on every parameter that SGD trains.", ge=0)
+    weight_decay: float = option(5e-4, "Weight decay. With adamw: 0.05.", ge=0)
+    decay_norms: bool = option(True, "Whether norms' scales and biases decay too.")
+    ema: float | None = option(
+        None, "Decay of a moving average of the weights, which is then the run's model.", ge=0, lt=1
+    )
     muon_lr: float = option(0.0, "Highest rate of Muon, for the hidden layers. 0: SGD alone.", ge=0)
     muon_decay: float = option(0.1, "Muon's weight decay, which is decoupled.", ge=0)
 
     steps: int = option(2, "Steps of the training attack.", ge=1)
-    attacks: str = option(
-        "pgd20,autoattack",
-        "The final evaluation: any of fgsm, pgdN, cw, fab, square, autoattack, fast; or none.",
-    )
+    attacks: str = option("pgd20,autoattack", f"The final evaluation. {ATTACKS_HELP}")
     eval_eps: float | None = option(
         None, "The epsilon of validation and evaluation. Unset: eps.", gt=0
     )
     eval_size: int | None = option(
-        None, "Evaluate on the first so many test images. Unset: all.", ge=1
+        None, "Attack only the first so many test images. Unset: all.", ge=1
     )
-    autoattack_size: int | None = option(
-        None, "The same for autoattack, fab and square alone.", ge=1
-    )
+    autoattack_size: int | None = option(None, "The same for AutoAttack and its parts alone.", ge=1)
     track_geometry: bool = option(
         False, "Add Gram differences, VDWS and effective rank to each epoch's history."
     )
@@ -122,6 +136,8 @@ def read_parameters(given: Mapping[str, Any]) -> dict[str, Any]:
         values["model"] = model_name(values["model"])
     if "attacks" in values:
         values["attacks"] = ",".join(attack_names(values["attacks"])) or "none"
+    if "optimiser" in values:
+        values["optimiser"] = choose(values["optimiser"], ["sgd", "adamw"], "optimiser")
     if "schedule" in values:
         read_schedule(values["schedule"])
     return {

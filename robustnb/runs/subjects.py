@@ -62,10 +62,10 @@ class Subject:
 def examine(run: Run, count: int = 1000, checkpoint: str = "best") -> Subject:
     """Attack `count` training and `count` test images, or as many as the smaller set has."""
     settings, data, device = run.settings, run.data(), pick_device()
-    used = run.trained_on()
+    used, cpu = run.trained_on(), torch.device("cpu")
     count = min(count, len(used.labels), len(data.test_labels))
     samples: list[Samples] = [
-        s.take(stratified_order(s.labels, stream("examine"), proportional=True)[:count])
+        s.take(stratified_order(s.labels, stream("examine"), proportional=True)[:count]).to(cpu)
         for s in (used, data.test)
     ]
     example = as_floats(used.images[:2]).to(device)
@@ -74,7 +74,15 @@ def examine(run: Run, count: int = 1000, checkpoint: str = "best") -> Subject:
     )
     network.require_features("The analysis")
     train, test = (snapshot(network, sample.to(device), run.threat) for sample in samples)
-    return Subject(run, checkpoint, network, used.images, samples[1].images, train, test)
+    return Subject(
+        run,
+        checkpoint,
+        network,
+        used.images[:: 1 if isinstance(used.images, Tensor) else len(used.labels) // 2048 + 1],
+        samples[1].images,
+        train,
+        test,
+    )
 
 
 def examine_all(

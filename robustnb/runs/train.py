@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SAVE_EVERY', 'done_already', 'carry_out', 'checked_callbacks', 'train']
 
-# %% ../../nbs/lib/runs/train.ipynb #1ceb5b12
+# %% ../../nbs/lib/runs/train.ipynb #d3511167
 import inspect
 import signal
 import threading
@@ -103,7 +103,7 @@ def _call(callbacks: Sequence[Callback], row: Mapping[str, float], model: nn.Mod
 
 def _fit(loop: Loop, folder: RunFolder, callbacks: Sequence[Callback], runs_after: int) -> None:
     settings, (state, progress) = loop.settings, folder.resume()
-    loop.trainer.prepare()
+    loop.prepare()
     if history := state["history"] if state else []:
         loop.load_state_dict(state["trainer"])
     if history or progress:
@@ -123,29 +123,38 @@ def _fit(loop: Loop, folder: RunFolder, callbacks: Sequence[Callback], runs_afte
             for warning in sorted({*training_warnings(row, settings)} - said):
                 warnings.warn(warning, RuntimeWarning, stacklevel=4)
                 said.add(warning)
-            loop.group.once(partial(_call, callbacks, row, loop.model))
+            with loop.average.in_place():
+                loop.group.once(partial(_call, callbacks, row, loop.model))
 
 # %% ../../nbs/lib/runs/train.ipynb #10c40ba2
 def done_already(planned: Plan) -> bool:
     """Whether the folder holds all that the command asks for."""
     folder, board = planned.folder, planned.loop.settings.tensorboard
-    return bool(finished_run(folder)) and (
-        not board or folder.group.once((folder.path / "tensorboard").exists)
+    return (
+        bool(finished_run(folder))
+        and not folder.group.once(folder.damage)
+        and (not board or folder.group.once((folder.path / "tensorboard").exists))
     )
 
 
-def carry_out(planned: Plan, callbacks: Sequence[Callback] = (), runs_after: int = 0) -> Run:
-    """Do whatever is left of a planned run. In a study, there are `runs_after` it."""
+def carry_out(
+    planned: Plan, callbacks: Sequence[Callback] = (), runs_after: int = 0, tuning: bool = False
+) -> Run:
+    """Do whatever is left of a planned run. In a study, there are `runs_after` it.
+
+    A run for `tuning` prints no test figure.
+    """
     folder, settings, group = planned.folder, planned.loop.settings, planned.folder.group
-    run = Run(folder.path, dict(folder.config), planned.architecture, planned.data)
+    run = Run(folder.path, dict(folder.config), planned.architecture, planned.data, trust_code=True)
     say("\n".join([settings_text(run.config), f"Run folder: {run.path}", *planned.remarks]))
     began = time.monotonic()
     if done_already(planned):
         say("This run is already finished.")
     else:
         with folder.claimed(), ExitStack() as stack:
+            group.once(folder.repair)
             begun = {file.name for file in group.once(lambda: list(run.path.iterdir()))}
-            rows = run.history.to_dict("records") if "history.csv" in begun else []
+            rows = [] if group.once(folder.damage) else run.history.to_dict("records")
             if settings.tensorboard and group.rank == 0:
                 callbacks = [
                     stack.enter_context(tensorboard_callback(run.path / "tensorboard", rows)),
@@ -154,14 +163,14 @@ def carry_out(planned: Plan, callbacks: Sequence[Callback] = (), runs_after: int
             if len(rows) == settings.epochs or "results.json" in begun:
                 say("This run is already trained.")
             else:
-                with naming_the_remedy(settings.batch_size):
+                with naming_the_remedy(f"Lower batch_size from {settings.batch_size}."):
                     _fit(planned.loop, folder, callbacks, runs_after)
             if not finished_run(folder):
                 write_results(run, group)
         say(f"Finished in {duration(time.monotonic() - began)}.")
     done = cast(Run, finished_run(folder))
     warned = (f"\nWarning: {warning}" for warning in done.results["warnings"])
-    say(results_table(done.results).to_string() + "".join(warned))
+    say(("" if tuning else results_table(done.results).to_string()) + "".join(warned))
     return replace(done, architecture=run.architecture, known_data=run.known_data)
 
 
@@ -176,11 +185,13 @@ def checked_callbacks(callbacks: Any) -> list[Callback]:
 def train(*, callbacks: Sequence[Callback] = (), **parameters: Any) -> Run:
     """Train and evaluate a model; or resume that run, or return it if it is finished.
 
-    `model` may also be an `nn.Module`, which is copied, and `dataset` a `Dataset`. Each of
+    `model` may also be an `nn.Module`, which is copied, `dataset` our `Dataset` or torch's,
+    and `optimiser` a function of the model. Each of
     `callbacks` is called as `callback(row, model)` after every epoch.
     """
     callbacks = checked_callbacks(callbacks)
-    return carry_out(plan(**parameters), callbacks)
+    with naming_the_remedy("Choose a smaller model or image_size."):
+        return carry_out(plan(**parameters), callbacks)
 
 # %% ../../nbs/lib/runs/train.ipynb #bd451e35
 def _document(function: Any, parameters: Mapping[str, Parameter]) -> None:

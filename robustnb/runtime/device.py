@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['DTYPES', 'NO_FLOAT64', 'pick_device', 'pick_precision', 'sent', 'synchronise', 'machine', 'in_float64', 'true_fp32',
-           'tuned_kernels', 'free_memory', 'require_memory', 'naming_the_remedy', 'in_halves']
+           'tuned_kernels', 'free_memory', 'require_memory', 'out_of_memory', 'naming_the_remedy', 'in_halves']
 
 # %% ../../nbs/lib/runtime/device.ipynb #ef9ec99b
 import os
 import platform
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -161,26 +161,34 @@ def require_memory(
         )
 
 # %% ../../nbs/lib/runtime/device.ipynb #9c3f2226
+def out_of_memory(error: BaseException) -> bool:
+    """Whether PyTorch could not allocate. On the CPU, that has no class of its own."""
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
 @contextmanager
-def naming_the_remedy(batch_size: int) -> Iterator[None]:
-    """Turn a GPU's lack of memory into a message that names the setting to lower."""
+def naming_the_remedy(remedy: str) -> Iterator[None]:
+    """Turn a lack of memory into a message that says what to change."""
     try:
         yield
-    except torch.OutOfMemoryError as error:
-        message = f"The device ran out of memory. Lower batch_size from {batch_size}."
-        raise MemoryError(message) from error
+    except RuntimeError as error:
+        if out_of_memory(error):
+            raise MemoryError(f"The device ran out of memory. {remedy}") from error
+        raise
 
 # %% ../../nbs/lib/runtime/device.ipynb #8de30ff5
 def in_halves(
-    function: Callable[[Tensor, Tensor], Tensor], images: Tensor, labels: Tensor
-) -> Tensor:
-    """`function(images, labels)`, a row an image, on pieces as small as memory demands."""
+    function: Callable[[Tensor, Tensor], Sequence[Tensor]], images: Tensor, labels: Tensor
+) -> Sequence[Tensor]:
+    """`function`'s tensors, each a row an image, from pieces as small as memory demands."""
     try:
         return function(images, labels)
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not out_of_memory(error):
+            raise
         if len(labels) == 1:
-            raise MemoryError(
-                "The device ran out of memory on one image. Set device to cpu."
-            ) from error
+            remedy = "Set device to cpu." * (not images.is_cpu)
+            raise MemoryError(f"The device ran out of memory on one image. {remedy}") from error
     halves = zip(images.chunk(2), labels.chunk(2), strict=True)  # here, the failed pass is freed
-    return torch.cat([in_halves(function, *half) for half in halves])
+    found = [in_halves(function, *half) for half in halves]
+    return [torch.cat(pieces) for pieces in zip(*found, strict=True)]

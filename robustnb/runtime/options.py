@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['S', 'option', 'comma_list', 'Parameter', 'count_of', 'parameters_of', 'read_all', 'read_settings', 'imported']
 
-# %% ../../nbs/lib/runtime/options.ipynb #8d1c31a1
+# %% ../../nbs/lib/runtime/options.ipynb #7011e689
 import dataclasses
 import os
 import pkgutil
@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_t
 
 import numpy as np
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+from torch import Tensor
 
 from .errors import InputError, choose, unknown
 
@@ -53,8 +54,8 @@ class Parameter:
         kinds = get_args(self.kind) or (self.kind,)
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
-        elif isinstance(value, list | tuple) and str in kinds:
-            value = ",".join(map(str, value))
+        elif isinstance(value, list | tuple | range | np.ndarray | Tensor) and str in kinds:
+            value = ",".join(map(str, np.ravel(value) if hasattr(value, "ndim") else value))
         if get_origin(self.kind) is Literal:
             return choose(str(value), kinds, self.name)
         if isinstance(value, bool) and bool not in kinds:
@@ -63,10 +64,13 @@ class Parameter:
             value = float(parts[1]) / float(parts[2])
         checked: Any = Annotated[self.kind, Field(**self.limits)]
         try:
-            return TypeAdapter(checked, config=_LENIENT).validate_python(value)
+            value = TypeAdapter(checked, config=_LENIENT).validate_python(value)
         except ValidationError as error:
             reason = error.errors()[0]["msg"].replace("Input", "it")
             raise InputError(f"{self.name} cannot be {given!r}: {reason}.") from None
+        if isinstance(value, float) and abs(value) > 1e38:
+            raise InputError(f"{self.name} cannot be {given!r}: fp32 has no such number.")
+        return value
 
 # %% ../../nbs/lib/runtime/options.ipynb #6509238a
 def count_of(name: str, given: Any, least: int = 1) -> int:

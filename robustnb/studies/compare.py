@@ -14,7 +14,7 @@ from typing import Any
 
 from ..data.load import load_dataset, standard_name
 from ..runs.folder import RunFolder, RunInUseError
-from ..runs.identity import EVALUATION
+from ..runs.identity import EVALUATION, DamagedRunError
 from ..runs.logging import Callback
 from ..runs.plan import plan
 from ..runs.recipes import paper_recipe
@@ -22,8 +22,8 @@ from ..runs.results import finished_run
 from ..runs.settings import read_parameters
 from ..runs.train import carry_out, checked_callbacks, done_already
 from ..runtime.device import pick_device
-from ..runtime.errors import InputError
-from ..runtime.files import locked, project_root, write_json
+from ..runtime.errors import InputError, unknown
+from ..runtime.files import locked, project_root, require_own_report, write_json
 from ..runtime.fingerprints import fingerprint
 from ..runtime.group import ALONE
 from ..runtime.options import comma_list, count_of, option
@@ -42,6 +42,9 @@ class StudySettings:
     seeds: str = option("0,1,2", "Comma-separated seeds.")
     sweep: str | None = option(None, "Values to try: NAME=VALUE,VALUE;NAME=...")
     study_dir: str | None = option(None, "Where the report goes. Unset: runs/study-HASH.")
+    baseline: str | None = option(
+        None, "The label that all others are compared with. Unset: each method's own base."
+    )
 
 # %% ../../nbs/lib/studies/compare.ipynb #5875f97b
 Key = tuple[str, int]  # label, seed
@@ -66,7 +69,8 @@ def _require_comparable(folders: dict[Key, RunFolder]) -> None:
 def _with_one_recipe(grid: list[Configuration]) -> list[Configuration]:
     """Where `auto` would follow several papers: one that covers every method, else `quick`."""
     given = {
-        c.label: read_parameters(c.parameters | {"model": None, "dataset": None}) for c in grid
+        c.label: read_parameters(c.parameters | dict.fromkeys(("model", "dataset", "optimiser")))
+        for c in grid
     }
     free = [
         c
@@ -97,8 +101,7 @@ def _with_one_recipe(grid: list[Configuration]) -> list[Configuration]:
 def _home(study_dir: str | Path | None, folders: dict[Key, RunFolder]) -> Path:
     name = fingerprint(*((key, folder.path.name) for key, folder in folders.items()))[:8]
     path = Path(study_dir or project_root() / f"runs/study-{name}").expanduser().absolute()
-    if (path / "README.md").exists() and not (path / "study.json").exists():
-        raise InputError(f"{path} has a README.md that no study wrote. Choose another study_dir.")
+    require_own_report(path, "study")
     return path
 
 # %% ../../nbs/lib/studies/compare.ipynb #80a69880
@@ -108,6 +111,7 @@ def compare(
     sweep: Sweep = None,
     study_dir: str | Path | None = None,
     *,
+    baseline: str | None = None,
     callbacks: Sequence[Callback] = (),
     **common: Any,
 ) -> Study:
@@ -117,15 +121,24 @@ def compare(
         raise InputError("A study needs at least one seed.")
     grid = configurations(methods, sweep, {k: v for k, v in common.items() if v is not None})
     grid = _with_one_recipe(grid)
+    if baseline is not None and (baseline := str(baseline).strip()) not in [c.label for c in grid]:
+        raise unknown(baseline, (c.label for c in grid), "baseline")
+    require_own_report(study_dir, "study")
     jobs = {(c.label, seed): c.parameters | {"seed": seed} for seed in numbers for c in grid}
     read, callbacks = cache(load_dataset), checked_callbacks(callbacks)
     folders, todo, reasons = {}, [], dict[Key, str]()
     for key, job in jobs.items():
-        folders[key] = (planned := plan(read, **job)).folder
+        try:
+            folders[key] = (planned := plan(read, **job)).folder
+        except DamagedRunError as error:
+            reasons[key] = f"failed: {error}"
+            continue
         if not done_already(planned):
             todo.append(key)
         elif planned.remarks:
             say(f"{key[0]}, seed {key[1]}, is finished. {' '.join(planned.remarks)}")
+    if not folders:
+        raise DamagedRunError(next(iter(reasons.values())))
     _require_comparable(folders)
     path = _home(study_dir, folders)
     say(f"{len(jobs)} runs, of which {len(todo)} are still to do.")
@@ -133,7 +146,7 @@ def compare(
         say(f"\nRun {number} of {len(todo)}: {key[0]}, seed {key[1]}")
         try:
             folders[key] = (planned := plan(read, **jobs[key])).folder
-            carry_out(planned, callbacks, len(todo) - number)
+            carry_out(planned, callbacks, len(todo) - number, any(c.swept for c in grid))
         except RunInUseError:
             say("Another worker has this run.")
         except Exception as error:
@@ -144,15 +157,16 @@ def compare(
 
     def report() -> Study:
         with locked(path):
-            found = ((key, finished_run(replace(f, group=ALONE))) for key, f in folders.items())
+            whole = {k: f for k, f in folders.items() if k not in reasons or not f.damage()}
+            found = ((key, finished_run(replace(f, group=ALONE))) for key, f in whole.items())
             runs = {key: run for key, run in found if run}
             missing = {key: reasons.get(key, "not finished") for key in jobs if key not in runs}
             names = [[*key, folder.path.name] for key, folder in folders.items()]
             write_json(path / "study.json", {"format": 1, "runs": names})
-            write_study(study := Study(path, grid, runs, missing))
+            write_study(study := Study(path, grid, runs, missing, baseline))
         return replace(study, configurations=[])  # every process has those already
 
     study = replace(next(iter(folders.values())).group.once(report), configurations=grid)
-    say(study.summary().to_string() if study.finished else "")
+    say(study.shown().to_string() if study.finished else "")
     say(f"{len(study.missing)} runs have no result. Report: {path / 'README.md'}")
     return study

@@ -69,7 +69,11 @@ def configurations(
     """Every method at every combination of the swept values that apply to it."""
     if isinstance(sweep, str):
         sweep = {name: comma_list(values) for name, values in _assignments(sweep).items()}
-    sweep, found, used = dict(sweep or {}), [], set[str]()
+    sweep = {
+        name: comma_list(str(values)) if isinstance(values, str | int | float) else values
+        for name, values in (sweep or {}).items()
+    }
+    found, used = [], set[str]()
     for family, own in _entries(methods):
         parts = parse_method(own.get("method", "at"))
         takes = {*parameters_of(Settings), *method_options(parts)}

@@ -7,7 +7,6 @@ __all__ = ['latex_table', 'plot_tradeoff', 'plot_differences', 'plot_sensitivity
            'write_study']
 
 # %% ../../nbs/lib/studies/report.ipynb #490ad395
-import re
 from collections.abc import Mapping
 
 import pandas as pd
@@ -42,14 +41,14 @@ _LATEX |= {"[": "{[}", "*": "{*}", "\u00b1": r"$\pm$"}  # a line break would rea
 
 
 def latex_table(table: pd.DataFrame) -> str:
-    """A `tabular` that needs no package. pandas' own escaping misses `|`, `<`, `>`, `[` and `*`."""
+    """A `tabular` for booktabs. pandas' own escaping misses `|`, `<`, `>`, `[` and `*`."""
 
     def escaped(cell: object) -> str:
         return str(cell).translate(str.maketrans(_LATEX))
 
     text = table.reset_index().map(escaped).rename(columns=escaped)
     latex: str = text.to_latex(index=False, column_format="l" + "r" * table.shape[1])
-    return re.sub(r"(?m)^\\(top|mid|bottom)rule$", r"\\hline", latex)
+    return latex
 
 # %% ../../nbs/lib/studies/report.ipynb #c20348eb
 def plot_tradeoff(runs: pd.DataFrame, bases: Mapping[str, str]) -> Figure:
@@ -128,10 +127,10 @@ def study_figures(study: Study) -> dict[str, Figure]:
     done, differences = {label for label, _ in study.finished}, study.differences()
     swept = dict.fromkeys(name for c in study.configurations if c.label in done for name in c.swept)
     bases = dict(differences.base.items()) if len(differences) else {}
+    if swept:
+        return {f"sensitivity-{name}": plot_sensitivity(study, name) for name in swept}
     figures = {"tradeoff": plot_tradeoff(study.runs, bases)} if "worst" in study.measures else {}
-    if len(differences):
-        figures["differences"] = plot_differences(differences)
-    return figures | {f"sensitivity-{name}": plot_sensitivity(study, name) for name in swept}
+    return figures | ({"differences": plot_differences(differences)} if len(differences) else {})
 
 # %% ../../nbs/lib/studies/report.ipynb #3c0c5697
 def differences_table(differences: pd.DataFrame) -> str:
@@ -143,10 +142,21 @@ def differences_table(differences: pd.DataFrame) -> str:
     return markdown_table(differences.assign(**points), ".2g")
 
 
-def _findings(study: Study) -> list[str]:
+def _on_validation(study: Study) -> list[str]:
+    run = next(iter(study.finished.values()))
+    return [
+        f"Accuracy in percent on {run.config['data']['validation']:,} validation images of "
+        f"{markdown_text(run.config['data']['name'])}, at {eps_text(float(run.threat.eps))} in "
+        f"{run.settings.norm}, with the standard deviation over the seeds. A sweep is for "
+        "choosing, so it shows no test figure. Compare the chosen value in a study of its own.",
+        markdown_table(study.validation()),
+    ]
+
+
+def _on_test(study: Study) -> list[str]:
     run = next(iter(study.finished.values()))
     samples = run.results["evaluation"]["best"]["samples"]
-    counts = ", ".join(f"{name} on {count:,}" for name, count in samples.items() if name != "worst")
+    counts = ", ".join(f"{name} on {count:,}" for name, count in samples.items())
     machines = "; ".join(sorted({machine_text(r.config) for r in study.finished.values()}))
     sections = [
         f"Test accuracy in percent on {markdown_text(run.config['data']['name'])}, at "
@@ -164,14 +174,14 @@ def _findings(study: Study) -> list[str]:
             differences_table(differences),
         ]
     for own, base, apart in (pair for pair in study.pairs() if pair[2]):
-        untested = f"{own.label} is not tested against {base.label}: they also differ in "
+        tested = "is tested" if study.baseline else "is not tested"
+        untested = f"{own.label} {tested} against {base.label}: they also differ in "
         sections.append(markdown_text(f"{untested}{', '.join(apart)}."))
-    if any(configuration.swept for configuration in study.configurations):
-        sections += [
-            "## On validation images",
-            "Choose a swept value here, and not in the tables above.",
-            markdown_table(study.validation()),
-        ]
+    return sections
+
+
+def _findings(study: Study) -> list[str]:
+    sections = _on_validation(study) if study.sweeps else _on_test(study)
     for (label, seed), run in study.finished.items():
         where = f"**Warning** for {markdown_text(label)}, seed {seed}. "
         sections += [where + markdown_text(warning) for warning in run.results["warnings"]]
@@ -189,8 +199,8 @@ def write_study(study: Study) -> None:
         sections += ["## Runs with no result", "\n".join(lines)]
     write_csv(study.path / "runs.csv", study.runs)
     if study.finished:
-        write_text(study.path / "table.tex", latex_table(study.summary()))
+        write_text(study.path / "table.tex", latex_table(study.shown()))
     page = study.path / "README.md"
-    if not page.exists() or b"<!-- study -->" not in page.read_bytes():
+    if not page.exists():
         write_text(page, "# A comparison of methods\n\n")
     fill_in(page, {"study": "\n\n".join(sections)})

@@ -7,6 +7,7 @@ __all__ = ['paired', 'holm', 'verdict', 'spread', 'Study']
 
 # %% ../../nbs/lib/studies/study.ipynb #26bba94a
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -69,11 +70,12 @@ class Study:
     configurations: list[Configuration]
     finished: dict[tuple[str, int], Run]
     missing: dict[tuple[str, int], str]  # why each other run has no result
+    baseline: str | None = None  # what all are compared with, in place of their own bases
 
     @property
     def runs(self) -> pd.DataFrame:
         """runs.csv: a row a run, with the best checkpoint's accuracies and then the last one's."""
-        rows = []
+        rows, varying = [], self.varying()
         for (label, seed), run in self.finished.items():
             results = run.results
             best, last = (results["accuracy"][which] for which in ("best", "last"))
@@ -85,13 +87,35 @@ class Study:
             }
             chosen = run.history.iloc[results["epoch"]["best"] - 1]
             row |= {"val_clean": chosen.val_clean, "val_robust": chosen.val_robust}
-            rows.append(row | {"train_seconds": results["train_seconds"], "run": run.path.name})
+            row |= {"train_seconds": results["train_seconds"], "run": run.path.name}
+            rows.append(row | {name: run.config["settings"].get(name) for name in varying})
         return pd.DataFrame(rows, columns=None if rows else ["label", "seed", "clean"])
+
+    def varying(self) -> list[str]:
+        """The parameters whose values differ between the runs that have them."""
+        values = defaultdict(set)
+        for name, value in (
+            p for r in self.finished.values() for p in r.config["settings"].items()
+        ):
+            values[name].add(repr(value))
+        asked = {name for c in self.configurations for name in c.swept}
+        asked |= {name for name, seen in values.items() if len(seen) > 1}
+        return [name for name in values if name in asked and name != "seed" and name[-4:] != "_dir"]
 
     @property
     def measures(self) -> list[str]:
-        """`clean`, each attack, and `worst`."""
-        return [*next((run.results["accuracy"]["best"] for run in self.finished.values()), ())]
+        """`clean`, each attack that all runs had, and `worst`."""
+        each = [run.results["accuracy"]["best"] for run in self.finished.values()]
+        return [name for first in each[:1] for name in first if all(name in own for own in each)]
+
+    @property
+    def sweeps(self) -> bool:
+        """Whether the study is for choosing a value, which test figures must have no part in."""
+        return any(configuration.swept for configuration in self.configurations)
+
+    def shown(self) -> pd.DataFrame:
+        """The table that a report prints."""
+        return self.validation() if self.sweeps else self.summary()
 
     @property
     def headline(self) -> list[str]:
@@ -114,8 +138,9 @@ class Study:
     def pairs(self) -> Iterator[tuple[Configuration, Configuration, list[str]]]:
         """Each configuration and its base, with any other settings in which their runs differ."""
         settings = {label: asdict(run.settings) for (label, _), run in self.finished.items()}
-        for own in (c for c in self.configurations if c.label in settings):
-            if (base := base_of(own, self.configurations)) and base.label in settings:
+        named = next((c for c in self.configurations if c.label == self.baseline), None)
+        for own in (c for c in self.configurations if c.label in settings and c is not named):
+            if (base := named or base_of(own, self.configurations)) and base.label in settings:
                 free = {*PLACES, *method_defaults([PARTS[name] for name in own.parts])}
                 free |= {"method", "seed", "preset", "recipe", "precision"}
                 free |= {"step_size"} if "steps" in free else set()
@@ -125,7 +150,7 @@ class Study:
     def differences(self) -> pd.DataFrame:
         """Each configuration minus its base, in points, on clean and worst-case accuracy."""
         runs, rows = self.runs, []
-        for configuration, base, _ in (pair for pair in self.pairs() if not pair[2]):
+        for configuration, base, _ in (p for p in self.pairs() if self.baseline or not p[2]):
             ours, theirs = (runs[runs.label == c.label] for c in (configuration, base))
             pairs = ours.merge(theirs, on="seed", suffixes=("", "_base"))
             for name in self.headline if len(pairs) else ():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StepSettings', 'Trainer']
 
-# %% ../../nbs/05_trainer.ipynb #c59d5807
+# %% ../../nbs/05_trainer.ipynb #9669fba0
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..attacks.pgd import Norm, Threat, check_eps, default_eps
-from ..data.dataset import Samples, as_floats, checked_samples, require_classes
+from ..attacks.pgd import EPS_HELP, Norm, Threat, check_eps, default_eps
+from ..data.dataset import Samples, as_floats, as_tensor, checked_samples, require_classes
 from ..data.sources import Batch
 from ..methods.catalogue import build_method, method_defaults, parse_method, read_method
 from ..methods.interface import NEEDS_INDICES, Setup, Step
@@ -37,14 +37,18 @@ from .parallel import averaged_loss, unwrapped
 class StepSettings:
     """What a step depends on, beside the method's own options."""
 
-    eps: float = option(
-        8 / 255, "The perturbation budget, on pixels in [0, 1]. In l2: 128/255.", gt=0
-    )
+    eps: float = option(8 / 255, EPS_HELP, gt=0)
     norm: Norm = option("linf", "The norm that eps is in.")
     steps: int = option(10, "Steps of the training attack.", ge=1)
     step_size: float | None = option(
         None, "Their size. Unset: eps for one step, else max(1/4, 1.5/steps) eps.", gt=0
     )
+    clip_start: bool = option(True, "Whether the uniform start is clipped to [0, 1].")
+    attack_batchnorm: Literal["eval", "batch"] = option(
+        "eval", "Whether that attack sees BatchNorm's running statistics, or its own batch's."
+    )
+    label_smoothing: float = option(0.0, "Target mass spread over all classes.", ge=0, lt=1)
+    clip_norm: float | None = option(None, "Shorten the gradient to this norm.", gt=0)
     seed: int = option(0, "Seed of every random draw.", ge=0)
     feature_layer: str | None = option(
         None, "The layer whose input is the features. Unset: the last linear layer."
@@ -138,6 +142,9 @@ class Trainer:
             Path(settings.cache_dir) if settings.cache_dir else None,
             numbered=self.size,
             shards=ALONE if network.splits else group,
+            smoothing=settings.label_smoothing,
+            clip_start=settings.clip_start,
+            batch_statistics=settings.attack_batchnorm == "batch",
             **{"pretrained": True, **more},
         )
         for part in self.method.parts:
@@ -157,7 +164,12 @@ class Trainer:
         self._loss = self.method.loss if alone else averaged_loss(self.method, self.model, extra)
 
     def step(self, images: Any, labels: Any, indices: Any = None) -> dict[str, Tensor]:
-        """Attack a batch and update the model. Returns `loss` and the method's other notes."""
+        """Attack a batch and update the model. Returns `loss` and the method's other notes.
+
+        `labels` are class numbers, or a row of probabilities an image.
+        """
+        rows_given = (labels := as_tensor(labels, "the labels")).ndim == 2 and labels.shape[1] > 1
+        mixed, labels = (labels, labels.argmax(1)) if rows_given else (None, labels)
         batch = checked_samples(images, labels, self.bounded, values=not self._start)
         device, callers = trainable(self.model)[0].device, self._callers
         if not self._start:
@@ -175,8 +187,12 @@ class Trainer:
             if outside or rows.shape != batch.labels.shape or rows.is_floating_point():
                 raise InputError(f"indices must be a whole number below {self.size} an image.")
             rows = whole(sent(rows.long(), device))
+        if mixed is not None:
+            if mixed.shape[1] != self.setup.classes:
+                raise InputError(f"A row of labels needs {self.setup.classes} probabilities.")
+            mixed = whole(self._floats(sent(mixed.float(), device)))
         with self._training(len(batch.labels)):
-            return self.train_on(Batch(self._floats(images), labels, rows))
+            return self.train_on(Batch(self._floats(images), labels, rows, mixed=mixed))
 
     def train_on(self, batch: Batch) -> dict[str, Tensor]:
         """The step itself, for a prepared trainer and a batch that needs no checks."""
@@ -187,7 +203,7 @@ class Trainer:
             self.setup, clean, batch.labels, clean, batch.indices, self.generator, batch.moves
         )
         step.number, step.progress = number, min(1, number / total) if total else 1
-        step.lr = float(self.optimisers[0].param_groups[0]["lr"])
+        step.lr, step.mixed = float(self.optimisers[0].param_groups[0]["lr"]), batch.mixed
         for own in self.optimisers[1:]:
             own.param_groups[0]["lr"] = step.lr
         with torch.enable_grad(), tuned_kernels(), self.method.updating(step):
@@ -206,10 +222,12 @@ class Trainer:
         for optimiser in self.optimisers:
             optimiser.zero_grad()
         self.scaler.scale(loss).backward()
-        weights = (w for o in self.optimisers for group in o.param_groups for w in group["params"])
+        weights = [w for o in self.optimisers for group in o.param_groups for w in group["params"]]
         norm = torch.nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
         if self.scaler.is_enabled():  # an overflow is routine: it skips the step and scales down
             norm = (norm / self.scaler.scale(torch.ones_like(norm))).nan_to_num(0, 0)
+        if self.settings.clip_norm:
+            torch.nn.utils.clip_grads_with_norm_(weights, self.settings.clip_norm, norm)
         step.notes["gradient_norm"] = norm
         return loss
 
