@@ -23,6 +23,12 @@ TINY = {
     "device": "cpu",
     "precision": "fp32",
 }
+MODERN = [  # between them, every part of a recipe that touches tensors; more.npz is the test's
+    {"preset": "modern", "method": "trades+sd", "steps": 2, "extra_data": "more.npz"},
+    {"method": "at+sd+tart", "cutmix": True, "label_smoothing": 0.1, "clip_start": False},
+    {"optimiser": "adamw", "clip_norm": 0.1, "fit_head": True, "crop": "random", "image_size": 8}
+    | {"workers": 0, "lr": 1e-4},
+]
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "ROBUSTNB_OFFLINE": "1"}
 
 

@@ -33,7 +33,9 @@ def linear_problem(classes, count=24):
 def exact_reach(model, images, labels, norm):
     """The distance from each image to a linear model's nearest boundary."""
     weight, logits = model[1].weight.detach(), model(images).detach()
-    slopes = (weight[labels][:, None] - weight).norm(1 if norm == "linf" else 2, dim=2)
+    slopes = (weight[labels][:, None] - weight).norm(
+        {"linf": 1, "l2": 2, "l1": torch.inf}[norm], dim=2
+    )
     return ((logits.gather(1, labels[:, None]) - logits) / slopes).nan_to_num(torch.inf).amin(1)
 
 

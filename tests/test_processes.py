@@ -5,10 +5,11 @@ import sys
 from contextlib import chdir
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import ROOT, TINY, flags, python, same_weights, tiny, weights
+from helpers import MODERN, ROOT, TINY, flags, python, same_weights, tiny, weights
 from two_processes import own_loop
 
 import robustnb as rn
@@ -50,14 +51,16 @@ def assert_only_gradients_are_sent(everyone):
         assert found["sent"] == pytest.approx(ring * found["gradients"], abs=1500 * len(everyone))
 
 
-def test_two_processes_work_as_one_does():
+def test_two_processes_work_as_one_does(digits):
     """Many checks, since a launch costs more than all of its jobs."""
     own = {"lat": {"weights": str(tiny(**PLAIN).path)}, "lbgat": {"lbgat_teacher": PLAIN["model"]}}
     own |= {
         name: {"las_network": PLAIN["model"], "las_every": 2} for name in METHODS if "las" in name
     }
     own |= {"trades+awp+sd+tart": {"tart_decide_after": 1}, "at": {"attacks": "pgd10"}}
-    runs = {m: PLAIN | {"method": m} | own.get(m, {}) for m in METHODS}
+    np.savez("more.npz", image=digits.train_images[:50], label=digits.train_labels[:50])
+    runs = {str(given): PLAIN | given for given in MODERN}
+    runs |= {m: PLAIN | {"method": m} | own.get(m, {}) for m in METHODS}
     study = ["compare", "--methods=at,at+sd", "--seeds=0,1", "--study-dir=study"]
     study += flags(PLAIN | {"attacks": "fgsm"})
     loops = ("trades+awp+sd+tart", "at+two_processes:Spread")

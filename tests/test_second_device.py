@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
-from helpers import TINY, Killed, weights, with_batchnorm
+from helpers import MODERN, TINY, Killed, weights, with_batchnorm
 from second_device import DEVICE, WrongDevice, second_device
 from test_methods import every_method, trainer_of
 from torch import nn
@@ -109,6 +110,17 @@ def test_images_that_do_not_fit_stay_on_the_host(monkeypatch):
         streamed = rn.train(**RUN, run_dir="streamed")
     torch.testing.assert_close(weights(streamed.path), weights(resident.path), rtol=0, atol=0)
     assert streamed.history.val_robust.equals(resident.history.val_robust)
+
+
+@pytest.mark.parametrize("own", MODERN)
+def test_the_modern_recipes_parts_give_the_cpus_weights(own, digits):
+    np.savez("more.npz", image=digits.train_images[:50], label=digits.train_labels[:50])
+    given = RUN | {"model": "helpers:with_batchnorm", "train_size": 64} | own
+    with second_device():
+        found = rn.train(**given, run_dir="second")
+    expected = rn.train(**given, run_dir="first")
+    assert found.settings.device == "meta"
+    torch.testing.assert_close(weights(found.path), weights(expected.path), atol=2e-3, rtol=0)
 
 
 def test_evaluation_agrees_with_the_cpu(trained, digits):

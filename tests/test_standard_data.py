@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import http.server
+import io
+import json
 import os
 import pickle
 import tarfile
@@ -11,6 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from helpers import tiny
@@ -98,6 +102,32 @@ def test_addresses_and_checksums_are_torchvisions():
     assert OFFICIAL["cifar100"].downloads == {datasets.CIFAR100.url: datasets.CIFAR100.tgz_md5}
     splits = [datasets.SVHN.split_list[split] for split in ("train", "test")]
     assert OFFICIAL["svhn"].downloads == {address: md5 for address, _, md5 in splits}
+
+
+def test_mnist_is_read_as_torchvision_reads_it():
+    theirs = {datasets.MNIST.mirrors[0] + file: md5 for file, md5 in datasets.MNIST.resources}
+    assert OFFICIAL["mnist"].downloads == theirs
+    Path("MNIST/raw").mkdir(parents=True)
+    for split, pixels in (("train", PIXELS[:, 0]), ("t10k", PIXELS[:, 1])):
+        for kind, array in (("images-idx3", pixels), ("labels-idx1", np.uint8([2, 0, 1, 1]))):
+            header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+            Path(f"MNIST/raw/{split}-{kind}-ubyte").write_bytes(header + array.tobytes())
+    reference = datasets.MNIST(".", train=False)
+    for data in (rn.load_dataset("mnist", "."), rn.load_dataset("MNIST/raw")):
+        assert torch.equal(data.test_images[:, 0], reference.data)
+        assert torch.equal(data.test_labels, reference.targets)
+
+
+def test_parquet_classes_go_by_wordnet_id_and_an_extra_split_is_passed_over():
+    Image.new("L", (4, 4), 255).save(picture := io.BytesIO(), "PNG")
+    notes = {"info": {"features": {"label": {"names": ["n00000002", "n00000001"]}}}}
+    table = pa.table({"image": [picture.getvalue()] * 3, "label": [0, 0, 1]})
+    Path("tiny-imagenet").mkdir()
+    for split in ("train", "valid", "extra"):
+        noted = table.replace_schema_metadata({"huggingface": json.dumps(notes)})
+        pq.write_table(noted, f"tiny-imagenet/{split}-00000.parquet")
+    data = rn.load_dataset("tiny-imagenet", ".")
+    assert data.classes == ["n00000001", "n00000002"] and data.train_labels.tolist() == [1, 1, 0]
 
 
 def test_a_download_is_checked_and_then_kept(monkeypatch, tmp_path):

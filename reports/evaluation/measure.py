@@ -27,9 +27,9 @@ HERE = Path(__file__).parent
 PUBLISHED = {  # clean and robust accuracy, the attack behind the latter, and AutoAttack's images
     "wong": (98.50, 82.93, "AutoAttack", 1000),
     "salman": (60.78, 40.15, "exact", 1000),
-    "resnet2b": (69.25, 54.82, "PGD", 500),
-    "resnet4b": (77.20, 61.41, "PGD", 250),
-    "trades": (99.48, 92.81, "AutoAttack", 250),
+    "resnet2b": (69.25, 54.82, "PGD", 250),
+    "resnet4b": (77.20, 61.41, "PGD", 200),
+    "trades": (99.48, 92.81, "AutoAttack", 200),
 }
 
 

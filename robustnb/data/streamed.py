@@ -56,7 +56,7 @@ class Streamed:
     def __getitem__(self, rows: Tensor | slice | int) -> Tensor:
         if isinstance(rows, int):
             return self[torch.tensor([rows])][0]
-        return _checked(*_Batches(self.subset(rows), None)[slice(None)])
+        return _checked(*_Batches(self.subset(rows), None)[slice(None)]).contiguous()
 
     def batches(self, rows: Sequence[Tensor], draw: object) -> Iterator[Tensor]:
         """The images at each of `rows`, read ahead by the workers. `draw` seeds their crops."""

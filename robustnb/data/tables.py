@@ -107,7 +107,7 @@ def _columns(path: Path, find: _Finder, guess: bool) -> tuple[pd.Series, pd.Seri
 def listed_pictures(path: Path, guess: bool = True) -> dict[str, list[tuple[Path, str]]]:
     """The (file, label) pairs of each split. Without `guess`, the labels need a usual heading."""
     names, labels, splits = _columns(path, find := _Finder(path), guess)
-    labels = labels.str.replace(r"^(\d+)\.0+$", r"\1", regex=True)
+    labels = labels.str.normalize("NFC").str.replace(r"^(\d+)\.0+$", r"\1", regex=True)
     found, seen, spellings = defaultdict[str, Labelled](list), dict[Path, str](), dict[str, str]()
     for line, name in names.items():
         files, label = find(name) if name else [], labels[line]

@@ -56,6 +56,11 @@ class RunFolder:
         if self.path.is_file():
             raise InputError(f"run_dir cannot be {self.path}: that is a file.")
         if not (self.path / "config.json").exists():
+            if all((self.path / name).exists() for name in ("history.csv", "last.safetensors")):
+                raise DamagedRunError(
+                    f"The run in {self.path} has lost config.json. Restore that file, or choose a "
+                    "new run_dir. Its checkpoints still load as weights."
+                )
             if any(
                 f.name[0] != "." and f.suffix not in (".ipynb", ".log") for f in self.path.glob("*")
             ):

@@ -1,0 +1,98 @@
+"""A tree of folders loads as it was made or is refused, and what is suspect is said."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import tiny
+from PIL import Image
+
+import robustnb as rn
+from robustnb.runs.checkpoints import evaluate_checkpoint
+
+SPLITS = [
+    ["train", "Training", "trainset", "seg_train", "TrainData"],
+    ["test", "Testing", "testset", "seg_test", "holdout"],
+    ["val", "Validation", "valid_set", "dev"],
+]
+CLASSES = ["cat", "Dog", "10", "2", "sea lion", "train", "test tube", "na\u00efve", "a.b"]
+
+
+def fill(folder, mark, count=5, suffix=".png"):
+    """Pictures that all differ, and whose first pixel is `mark`."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for n in range(count):
+        pixels = np.full((4, 4), 200, np.uint8)
+        pixels[0, :2] = mark, n
+        Image.fromarray(pixels).save(Path(folder, f"{n}{suffix}"), "PNG")
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_generated_tree_loads_as_it_was_made(seed):
+    dice = random.Random(seed)
+    classes = sorted(dice.sample(CLASSES, dice.randint(2, 4)))
+    splits = [dice.choice(names) for names in SPLITS[: dice.choice([0, 2, 3])]]
+    above, twice = dice.choice(["", "archive", "data/v1"]), dice.random() < 0.2
+    below = dice.choice(["", "", "images"])
+    for s, split in enumerate(splits or [""]):
+        for c, name in enumerate(classes):
+            fill(Path("root", above, split, split * twice, name, below), 10 * s + c)
+            Path("root", above, split, ".DS_Store").touch()
+    try:
+        data = rn.load_dataset("root")
+    except rn.InputError as error:
+        unnamed = {"holdout", "dev"} & {*splits} and "Cannot tell which split" in str(error)
+        assert unnamed or {"train", "test tube"} & {*classes}
+        return
+    assert data.classes == classes
+    found = [samples for samples in (data.train, data.test, data.validation) if samples]
+    for s, (images, labels) in enumerate(found):
+        assert (images[:, 0, 0, 0] == labels + 10 * s * bool(splits)).all()
+    assert sum(len(labels) for _, labels in found) == 5 * len(classes) * max(1, len(splits))
+
+
+def two_classes(root="root", count=20):
+    for mark, name in enumerate(("cat", "dog")):
+        fill(Path(root, name), mark, count)
+
+
+def test_a_link_loop_adds_no_picture():
+    two_classes()
+    Path("root/cat/again").symlink_to(Path("root").absolute())
+    assert len(rn.load_dataset("root").whole.labels) == 40
+
+
+def test_pictures_in_both_splits_are_counted():
+    two_classes("root/train"), two_classes("root/test", 3)
+    with pytest.warns(UserWarning, match="6 of the 6 test images are training images"):
+        rn.load_dataset("root")
+
+
+def test_a_run_is_not_tested_on_its_training_images_without_a_word():
+    two_classes()
+    run = tiny(dataset="root", model="mlp", train_size=None, val_size=2)
+    two_classes("grown", 21)
+    for given in ({"dataset": "grown"}, {"split": "all"}):
+        with pytest.warns(UserWarning, match="test images are training images"):
+            evaluate_checkpoint(run_dir=run.path, attacks="none", **given)
+
+
+def test_a_class_that_was_passed_over_and_dark_scans_are_named():
+    two_classes(), fill("root/fox", 2, suffix=".dat")
+    with pytest.warns(UserWarning, match="fox has a picture's extension"):
+        rn.load_dataset("root")
+    for file in Path("root").glob("*/*.png"):
+        Image.fromarray(16 * np.array(Image.open(file), np.uint16)).save(file)
+    with pytest.warns(UserWarning, match="nearly black"):
+        rn.load_dataset("root")
+
+
+def test_class_names_are_part_of_the_data_and_come_with_the_weights():
+    two_classes()
+    given = {"dataset": "root", "model": "mlp", "train_size": None, "val_size": 2}
+    run = tiny(**given)
+    Path("root/dog").rename("root/fox")
+    assert tiny(**given).config["data"]["classes"] == ["cat", "fox"]
+    with pytest.raises(rn.InputError, match="does not know the class 'fox'"):
+        evaluate_checkpoint(model="mlp", weights=run.path, dataset="root", attacks="none")

@@ -1,0 +1,162 @@
+"""Photographs that stay on disk, the tables that list them, and pretrained models for them."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import interrupted, same_weights, tiny
+from PIL import Image
+from torchvision import datasets, transforms
+
+import robustnb as rn
+from robustnb.runs.checkpoints import evaluate_checkpoint
+
+SMALL = {"model": "mlp", "train_size": None, "val_size": 6, "batch_size": 8, "image_size": 8}
+
+
+def photographs(count=24):
+    """Two classes of pictures of many sizes, in photos/."""
+    dice, files = np.random.default_rng(0), []
+    for n in range(2 * count):
+        (file := Path("photos", ("cat", "dog")[n % 2], f"p{n:02}.png")).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.fromarray(
+            dice.integers(256, size=(*dice.integers(12, 30, 2), 3), dtype=np.uint8)
+        ).save(file)
+        files.append(file)
+    return files
+
+
+@pytest.mark.parametrize("method", ["at+sd", "at+tart"])
+def test_streamed_and_in_memory_give_the_same_run(method):
+    photographs()
+    given = SMALL | {"dataset": "photos", "method": method, "crop": "center", "attacks": "fgsm"}
+    held, streamed = tiny(**given, run_dir="held"), tiny(**given, stream=True, workers=1)
+    assert isinstance(held.data().test_images, torch.Tensor)
+    assert not isinstance(streamed.data().test_images, torch.Tensor)
+    assert same_weights(held.path, streamed.path)
+    assert held.results["accuracy"] == streamed.results["accuracy"]
+
+
+def test_random_crops_resume_exactly_with_any_number_of_workers():
+    photographs()
+    given = SMALL | {"dataset": "photos", "crop": "random", "method": "at+tart"}
+    interrupted(1, **given, workers=2, run_dir="broken")
+    whole, broken = (tiny(**given, workers=0, run_dir=name) for name in ("whole", "broken"))
+    assert same_weights(whole.path, broken.path)
+    assert not same_weights(whole.path, tiny(**given | {"crop": "center"}).path)
+
+
+def test_a_centre_crop_is_torchvisions():
+    photographs()
+    steps = [transforms.Resize(10), transforms.CenterCrop(8), transforms.PILToTensor()]
+    theirs = datasets.ImageFolder("photos", transforms.Compose(steps))
+    ours = rn.load_dataset("photos", image_size=8, crop="center", crop_fraction=0.8)
+    pairs = [
+        {(x.numpy().tobytes(), int(y)) for x, y in items}
+        for items in (theirs, zip(*ours.whole, strict=True))
+    ]
+    assert pairs[0] == pairs[1] and ours.classes == theirs.classes
+
+
+def test_an_unreadable_picture_is_named_and_the_run_goes_on():
+    photographs()[7].write_bytes(b"")
+    with pytest.warns(UserWarning, match=r"p07\.png.*black image"):
+        assert len(tiny(**SMALL, dataset="photos", stream=True, workers=1).history) == 2
+
+
+def test_a_torch_dataset_trains_as_its_tensors_do(digits):
+    pair = [torch.utils.data.TensorDataset(x / 255, y) for x, y in (digits.train, digits.test)]
+    given = {"model": "mlp", "eps": 0.1, "lr": 0.1, "augment": False}
+    runs = [
+        tiny(**given, dataset=pair, stream=stream, workers=0, run_dir=f"{stream}")
+        for stream in (True, False)
+    ]
+    assert all(same_weights(run.path, tiny(**given).path) for run in runs)
+
+
+TABLES = {
+    "semicolons and a mark": lambda rows: (
+        "\ufeffFile;Label\r\n" + "".join(f"{f};{c}\r\n" for f, c in rows)
+    ),
+    "a title and blank rows": lambda rows: (
+        "Pets\n\nid,class\n" + "".join(f"{f},{c}\n,\n" for f, c in rows)
+    ),
+    "labels first, by tabs": lambda rows: "".join(f"{c}\t{f}\n" for f, c in rows),
+    "bare names": lambda rows: (
+        "image, breed\n" + "".join(f"{f.stem.upper()}, {c} \n" for f, c in rows)
+    ),
+    "Windows paths": lambda rows: (
+        "n,path,label\n" + "".join(f'1,"{str(f).replace("/", chr(92))}",{c}\n' for f, c in rows)
+    ),
+}
+
+
+@pytest.mark.parametrize("form", TABLES)
+def test_a_table_as_people_save_it(form):
+    rows = [(file, "abc"[n % 3]) for n, file in enumerate(photographs(9))]
+    Path("clean.csv").write_text("file,label\n" + "".join(f"{f},{c}\n" for f, c in rows))
+    Path("theirs.csv").write_text(TABLES[form](rows), encoding="utf-8", newline="")
+    clean, theirs = (rn.load_dataset(name, image_size=8) for name in ("clean.csv", "theirs.csv"))
+    assert theirs.fingerprint == clean.fingerprint and theirs.classes == ["a", "b", "c"]
+    assert theirs.whole.labels.bincount().tolist() == [6, 6, 6]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("file,label\np00,a\np99,b", "Line 3 .* no picture 'p99'"),
+        ("file,label\np00,a\np01,", "Line 3 .* no label"),
+        ("file,label\np00,a\np00,b", "one label"),
+        ("file,label\np00,a\np01,A", "Spell each class one way"),
+        ("file,colour,size\np00,a,b\np01,b,a", "which column"),
+    ],
+)
+def test_an_ambiguous_table(text, message):
+    photographs(2)
+    Path("theirs.csv").write_text(text)
+    with pytest.raises(rn.InputError, match=message):
+        rn.load_dataset("theirs.csv", image_size=8)
+
+
+def test_folders_are_not_learnt_in_place_of_a_tables_labels():
+    rows = "".join(f"{file.name},{n % 3}\n" for n, file in enumerate(photographs(6)))
+    Path("photos/labels.csv").write_text(f"id,label\n{rows}")
+    with pytest.raises(rn.InputError, match="Give that CSV file"):
+        rn.load_dataset("photos", image_size=8)
+
+
+def from_the_hub(name):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download(name.removeprefix("hf/"), "config.json")
+    except Exception as error:
+        pytest.skip(f"Hugging Face cannot be reached: {error}")
+    return name
+
+
+@pytest.mark.real_data
+def test_timms_model_gets_what_its_own_preprocessing_gets():
+    photos = Path(os.environ["ROBUSTNB_DATA"], "photos20")
+    given = {"dataset": photos, "class_map": photos.with_suffix(".csv"), "split": "all"}
+    found = evaluate_checkpoint(
+        model=from_the_hub("timm/resnet18.a1_in1k"), attacks="none", **given
+    )
+    assert found.result.accuracy["clean"] == 0.71
+
+
+@pytest.mark.parametrize(
+    ("name", "features"),
+    [
+        ("timm/resnet18.a1_in1k", 512),
+        pytest.param("hf/google/vit-base-patch16-224", 768, marks=pytest.mark.slow),
+    ],
+)
+def test_sd_finds_a_pretrained_models_features(name, features):
+    model = rn.load_model(from_the_hub(name), classes=3)
+    trainer = rn.Trainer(model, "at+sd", torch.optim.SGD(model.parameters()), steps=1)
+    assert trainer.step(images := torch.rand(2, 3, 224, 224), [0, 2])["sd_span"] > 0
+    assert trainer.setup.network(images).features.shape == (2, features)
