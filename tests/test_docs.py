@@ -36,6 +36,8 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_examples_run(name, digits):
+    if "torchattacks" in EXAMPLES[name]:
+        pytest.importorskip("torchattacks")
     Path("example.py").write_text(EXAMPLES[name])
     torch.manual_seed(0)
     found = runpy.run_path("example.py", run_name="__main__")

@@ -32,11 +32,11 @@ def watched_steps(monkeypatch, look):
 
 def test_the_ema_is_wangs(monkeypatch):
     live = watched_steps(monkeypatch, lambda trainer, _: deepcopy(trainer.model.state_dict()))
-    run = tiny(model="helpers:with_batchnorm", ema=0.5, warmup=0.25, epochs=5)
+    run = tiny(model="helpers:with_batchnorm", ema=0.6, warmup=0.25, epochs=5, schedule="constant")
     average, found = 0, weights(run.path)
     for t, state in enumerate(live, 1):
         u = t - 0.25 * len(live)
-        r = 0 if u < 0 else min(0.5, (1 + u) / (10 + u))
+        r = 0 if u < 0 else min(0.6, (1 + u) / (10 + u))
         average = r * average + (1 - r) * state["0.weight"]
     torch.testing.assert_close(found["0.weight"], average)
     assert not torch.allclose(average, live[-1]["0.weight"], atol=1e-5)

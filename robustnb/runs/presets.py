@@ -79,7 +79,8 @@ def _finetune(given: Mapping[str, Any], data: Dataset) -> Recipe:
         raise InputError("finetune needs a trained model: timm/NAME, hf/ORG/NAME, or weights.")
     return {
         "optimiser": "adamw",
-        "lr": 1e-4,
+        "lr": 5e-4,
+        "attack_batchnorm": "batch",
         "schedule": "cosine",
         "warmup": 0.1,
         "decay_norms": False,
