@@ -1,6 +1,7 @@
 """The methods that have no oracle, against their formulas written out."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,6 +15,9 @@ from robustnb.methods.interface import AT
 from robustnb.methods.las import LAS
 from robustnb.methods.lat import LAT
 from robustnb.methods.method import Method, example_step
+from robustnb.methods.nfgsm import NFGSM
+from robustnb.methods.nuat import NuAT
+from robustnb.methods.pgi import PGI
 from robustnb.methods.rat import RAT
 from robustnb.methods.scr import SCR
 
@@ -22,6 +26,72 @@ def attacked(*parts):
     step = example_step(method := Method(parts[0], parts[1:]))
     method.perturb(step)
     return step, method.loss(step)
+
+
+def one_step_of(base, **more):
+    """A step of one attack step of epsilon, 0.1, with its model and a copy of its generator."""
+    step = replace(example_step(method := Method(base)), **more)
+    step.setup = replace(step.setup, steps=1, step_size=0.1)
+    return method, step, step.setup.network.model, step.generator.clone_state()
+
+
+def slope_of(loss, images):
+    return torch.autograd.grad(loss(images := images.detach().requires_grad_()), images)[0]
+
+
+def test_nfgsm():
+    method, step, model, dice = one_step_of(NFGSM())
+    start = (step.clean + 0.2 * torch.empty(16, 1, 4, 4).uniform_(-1, 1, generator=dice)).clamp(
+        0, 1
+    )
+    slope = slope_of(lambda x: F.cross_entropy(model(x), step.labels), start)
+    expected = (start + 0.1 * slope.sign()).clamp(0, 1)
+    method.perturb(step)
+    torch.testing.assert_close(step.adversarial, expected)
+    torch.testing.assert_close(method.loss(step), F.cross_entropy(model(expected), step.labels))
+
+
+@pytest.mark.parametrize("number", [4, 5])
+def test_nuat(number):
+    method, step, model, dice = one_step_of(NuAT(), number=number, progress=0.3)
+    x, y = step.clean, step.labels
+
+    def term(moved):
+        change = model(x) - model(moved)
+        return 4.5 * 30 / 90 * torch.linalg.eigvalsh(change.T @ change).sqrt().sum() / 16
+
+    start = (x + 0.05 * torch.randn(x.shape, generator=dice).sign()).clamp(0, 1)
+    slope = slope_of(lambda v: F.cross_entropy(model(v), y) + number % 2 * term(v), start)
+    expected = (start + 0.1 * slope.sign()).clamp(x - 0.1, x + 0.1).clamp(0, 1)
+    method.perturb(step)
+    torch.testing.assert_close(step.adversarial, expected)
+    losses = method.loss(step), F.cross_entropy(model(x), y) + term(expected)
+    torch.testing.assert_close(*((v, torch.autograd.grad(v, model[-1].weight)) for v in losses))
+
+
+def test_pgi_over_a_period_and_into_the_next():
+    method, step, model, dice = one_step_of(PGI(period=3))
+    x, targets = step.clean, 0.2 + 0.4 * F.one_hot(step.labels)
+
+    def project(delta):
+        return (x + delta.clamp(-0.1, 0.1)).clamp(0, 1) - x
+
+    for epoch in range(5):
+        noise = 0.1 * torch.randn(x.shape, generator=dice).sign()
+        if epoch % 3 == 0:
+            prior, momentum = noise, 0
+        g = slope_of(lambda v: F.cross_entropy(model(v), targets), x + prior)
+        moved = x + project(prior + 0.1 * g.sign())
+        steady = (model(moved) - model(x + prior)).square().mean()
+        loss = F.cross_entropy(model(moved), targets) + 10 * steady
+        method.perturb(replace(step, trial=True, generator=torch.Generator(), marks={}))
+        method.perturb(step := step.fresh())
+        torch.testing.assert_close(step.adversarial, moved)
+        gradients = (torch.autograd.grad(v, model[-1].weight) for v in (method.loss(step), loss))
+        torch.testing.assert_close(*gradients)
+        momentum = 0.3 * momentum + g / g.abs().sum()
+        prior = project(prior + 0.1 * momentum.sign()).bfloat16().float()
+        momentum = momentum.bfloat16().float()
 
 
 def test_scr():

@@ -13,8 +13,9 @@ from robustnb.methods.catalogue import BUILT_IN
 BASES = [part.name for part in BUILT_IN if issubclass(part, rn.Base)]
 ADD_ONS = [f"at+{part.name}" for part in BUILT_IN if issubclass(part, rn.AddOn)]
 MIXTURES = ["trades+awp+sd+tart", "mart+tart", "gairat+tart", "fs+sd+tart", "clean+sd"]
-MIXTURES += ["trades+las", "at+awp+las+rat+scr", "trades+rat"]
+MIXTURES += ["trades+las", "at+awp+las+rat+scr", "trades+rat", "pgi+awp+sd+tart"]
 every_method = pytest.mark.parametrize("method", BASES + ADD_ONS + MIXTURES)
+ONE_STEP = ("fs", "bilateral", "nfgsm", "nuat", "pgi")
 HELPERS = {"lbgat": "lbgat_teacher", "las": "las_network"}
 
 
@@ -23,9 +24,14 @@ def trainer_of(method, model=None, device="cpu", **settings):
     model = (model or with_batchnorm()).to(device)
     own = {HELPERS[name]: "helpers:convolutional" for name in method.split("+") if name in HELPERS}
     settings = {"eps": 0.15, "steps": 3, "precision": "fp32"} | own | settings
-    if method.startswith(("fs", "bilateral")):
+    if method.startswith(ONE_STEP):
         settings["steps"] = 1
-    return rn.Trainer(model, method, torch.optim.Adam(model.parameters(), 0.01), **settings)
+    if method.startswith("pgi"):
+        settings["size"] = 1500
+    trainer = rn.Trainer(model, method, torch.optim.Adam(model.parameters(), 0.01), **settings)
+    step = trainer.step
+    trainer.step = lambda x, y, rows=None: step(x, y, range(len(y)) if rows is None else rows)
+    return trainer
 
 
 def accuracy_after_training(method, digits, **settings):
@@ -33,13 +39,14 @@ def accuracy_after_training(method, digits, **settings):
     trainer, source = trainer_of(method, total_steps=88, **settings), Source(digits.train, 64)
     for epoch in range(4):
         for batch in source.epoch(epoch):
-            trainer.step(batch.images, batch.labels)
+            trainer.step(batch.images, batch.labels, batch.indices)
     found = rn.evaluate(trainer.model, *digits.test, 0.15, "pgd10,cw").accuracy
     return found["clean"], found["worst"]
 
 
 ROBUST = 0.35  # `at` reaches 0.58, and `clean` 0.06
 WEAKER = {"gairat": 0.15, "gairat+tart": 0.12}  # which the margin attack sees through
+WEAKER["pgi+awp+sd+tart"] = 0.12  # one step on half a batch
 
 
 def assert_robust(method, digits, **settings):
@@ -83,7 +90,8 @@ def test_the_attack_reaches_the_edge_of_the_ball_and_stays_in_it(method, norm, e
     trainer.method.perturb = watched
     for rows in torch.arange(64).split(32):
         trainer.step(*digits.train.take(rows))
-    assert max(reached) <= eps * (15 / 8 if method.endswith("+las") else 1) + 1e-6  # LAS chooses
+    beyond = 15 / 8 if method.endswith("+las") else 3 if method == "nfgsm" else 1  # by design
+    assert max(reached) <= eps * beyond + 1e-6
     assert max(reached) > 0.75 * eps or method.startswith("clean")
 
 

@@ -79,7 +79,7 @@ def test_cutmixs_targets_are_the_areas_of_the_classes():
     assert 1 - np.mean(kept) == pytest.approx(1 / 2 - 1 / 5 + 1 / 48, abs=0.03)
 
 
-OWN_TARGETS = ("fs", "bilateral", "at+las")
+OWN_TARGETS = ("fs", "bilateral", "pgi", "at+las")
 
 
 @pytest.mark.parametrize("method", BASES + ADD_ONS)

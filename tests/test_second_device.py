@@ -36,7 +36,7 @@ def test_a_method_takes_the_same_steps_and_never_makes_the_host_wait(method, dig
     own = {"las_every": 1} if "las" in method else {}
     with second_device() as reads:
         found = two_steps(method, digits, DEVICE, reads, **own)
-        assert bool(reads) == method.startswith("fs"), reads
+        assert bool(reads) == method.startswith(("fs", "nuat")), reads
         found = {name: tensor.cpu() for name, tensor in found.items()}
     torch.testing.assert_close(
         found, dict(two_steps(method, digits, "cpu", **own)), atol=2e-3, rtol=0

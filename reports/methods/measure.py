@@ -32,7 +32,7 @@ variants["at+tart, deciding after 1"] = {"method": "at+tart", "tart_decide_after
 variants["lat"] |= {"weights": sys.argv[1], "lr": 0.01, "lat_steps": 20}
 loops, rows = {}, []
 for name, own in variants.items():
-    one_step = name.startswith(("fs", "bilateral"))
+    one_step = name.startswith(("fs", "bilateral", "nfgsm", "nuat", "pgi"))
     loops[name] = plan(**COMMON | own, steps=1 if one_step else 7).loop
     loops[name].trainer.prepare()
 for epoch in range(COMMON["epochs"]):

@@ -136,6 +136,7 @@ class Attack:
     narrow: Callable[[int, Tensor], Tensor | None] | None = None  # (step, iterate) -> rows
     jitter: Callable[[], Tensor] | None = None  # added to each step, before the projection
     in_step: bool = False  # whether to go on when all have stopped, as other processes have not
+    on_gradient: Callable[[Tensor], None] | None = None  # sees each step's input gradient
 
 
 def input_gradient(value: Tensor, images: Tensor) -> Tensor:
@@ -168,7 +169,9 @@ def pgd(forward: Callable[[Tensor], Output], clean: Tensor, attack: Attack) -> T
                 moving = going if moving is None else moving & going
         # Scaled from a mean to a sum, so that half precision does not underflow.
         total = torch.stack([objective(output) for objective in attack.objectives]).sum()
-        ascent = threat.direction(input_gradient(total * len(clean), images))
+        ascent = threat.direction(gradient := input_gradient(total * len(clean), images))
+        if attack.on_gradient:
+            attack.on_gradient(gradient)
         images = images.detach()
         moved = ascent.mul_(attack.step_size).add_(images)
         moved = project(moved + attack.jitter() if attack.jitter else moved)

@@ -24,6 +24,9 @@ from .lat import LAT
 from .lbgat import LBGAT
 from .mart import MART
 from .method import Method
+from .nfgsm import NFGSM
+from .nuat import NuAT
+from .pgi import PGI
 from .rat import RAT
 from .sat import SAT
 from .scr import SCR
@@ -36,7 +39,7 @@ from ..runtime.options import Parameter, imported, parameters_of, read_all
 
 # %% ../../nbs/lib/methods/catalogue.ipynb #8b3ac0b5
 BUILT_IN: tuple[type[Part], ...] = (
-    *(Clean, AT, TRADES, MART, GAIRAT, FS, FAT, SAT, LBGAT, Bilateral, LAT),
+    *(Clean, AT, TRADES, MART, GAIRAT, FS, FAT, SAT, LBGAT, Bilateral, LAT, NFGSM, NuAT, PGI),
     *(AWP, LAS, RAT, SD, SCR, GMD, TART),
 )
 PARTS: dict[str, type[Part]] = {part.name: part for part in BUILT_IN}

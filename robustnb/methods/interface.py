@@ -55,6 +55,7 @@ class Setup:
     mixes: bool = False  # whether images are mixed, and so have no one class
     clip_start: bool = True
     batch_statistics: bool = False  # whether BatchNorm uses those of the attack's own batch
+    int8: bool = False  # whether the attack's convolutions are quantised
 
     def require_hard_labels(self, user: str) -> None:
         """Refuse soft targets, in the name of a `user` that makes its own."""
@@ -89,6 +90,7 @@ class Step:
     marks: dict[str, Tensor] = field(default_factory=dict)  # one value a sample, between stages
     notes: dict[str, Tensor] = field(default_factory=dict)  # scalars, averaged into history.csv
     mixed: Tensor | None = None  # a row of probabilities an image, if they have no one class
+    trial: bool = False  # True for a batch that is only measured, and must leave no trace
 
     @property
     def truth(self) -> Tensor:

@@ -48,7 +48,7 @@ class Method:
             for addon in self.addons:
                 stack.enter_context(addon.around_attack(step))
             if not norms:
-                stack.enter_context(network.folded())
+                stack.enter_context(network.folded(step.setup.int8))
             attack = self.base.attack(step)
             for addon in self.addons:
                 addon.adjust_attack(step, attack)

@@ -113,7 +113,7 @@ class SD(AddOn):
         seen = []
         for batch in order.split(setup.batch_size)[: min(8, len(order) // setup.batch_size)]:
             clean = as_floats(images[rows := setup.shards.own(batch)])
-            step = Step(setup, clean, labels[rows], clean, rows, generator)
+            step = Step(setup, clean, labels[rows], clean, rows, generator, trial=True)
             with frozen(network.model):
                 step.adversarial = pgd(network, clean, self._started(step, setup.base.attack(step)))
             with torch.no_grad(), buffers_kept(network.model):

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .adapter import logits_of
+from .int8 import in_int8
 
 # %% ../../nbs/lib/models/folding.ipynb #b0e13a13
 Folds = Mapping[nn.Conv2d, nn.BatchNorm2d | None]
@@ -93,7 +94,11 @@ def _absorbed(convolution: nn.Conv2d, norm: Any) -> tuple[Tensor, Tensor | None]
 
 
 def folded_copy(
-    model: nn.Module, folds: Folds, dtype: torch.dtype | None = None, layout: Any = None
+    model: nn.Module,
+    folds: Folds,
+    dtype: torch.dtype | None = None,
+    layout: Any = None,
+    int8: bool = False,
 ) -> nn.Module:
     """A model for attacks that computes what `model` now does in eval mode."""
     forwards: dict[nn.Module, Any] = {}
@@ -103,7 +108,10 @@ def folded_copy(
         low = None if weight.dtype == torch.float64 else dtype  # autocast leaves float64 alone
         weight = weight.to(low, memory_format=layout or torch.preserve_format)
         bias = None if bias is None else bias.to(low)
-        forwards[convolution] = partial(convolution._conv_forward, weight=weight, bias=bias)
+        rough = in_int8(convolution, weight, bias) if int8 else None
+        forwards[convolution] = rough or partial(
+            convolution._conv_forward, weight=weight, bias=bias
+        )
         if norm is not None:
             forwards[norm] = lambda batch: batch
     copy: nn.Module = _copied(model, forwards)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from .adapter import at_least_fp32, checked_logits, frozen, logits_of
 from .folding import find_folds, folded_copy
+from .int8 import levelled
 from ..runtime.device import DTYPES
 from ..runtime.errors import InputError, unknown
 from ..runtime.group import ALONE, Group
@@ -57,9 +58,8 @@ class Network:
         group: Group = ALONE,
     ) -> None:
         self.model, self.precision, self.group = model, precision, ALONE
-        self.splits = (
-            True  # whether it is given whole batches, which it divides among the processes
-        )
+        self.splits = True  # whether it gets whole batches, and divides them among the processes
+        self._int8 = False
         self._low = None if precision == "fp32" else DTYPES[precision]
         self._features: list[Tensor] = []
         self._logits_of: Callable[..., Tensor] = logits_of
@@ -82,23 +82,23 @@ class Network:
             )
 
     @contextmanager
-    def folded(self) -> Iterator[None]:
+    def folded(self, int8: bool = False) -> Iterator[None]:
         """A block in which `model` is a copy that, in eval mode, does the same with less work."""
-        model = self.model
-        self.model = folded_copy(model, self._folds, self._low, self.layout)
+        model, self._int8 = self.model, int8
+        self.model = folded_copy(model, self._folds, self._low, self.layout, int8)
         try:
             yield
         finally:
-            self.model = model
+            self.model, self._int8 = model, False
 
     def __call__(self, images: Tensor) -> Output:
         return self.through(self.model, images)
 
     def through(self, layers: nn.Module, batch: Tensor) -> Output:
         """Call some of the model's `layers`, in the same way as the whole."""
-        return Output(
-            *(self.group if self.splits else ALONE).sharded(partial(self._forward, layers), batch)
-        )
+        forward: Any = partial(self._forward, layers)
+        forward = partial(levelled, forward) if self._int8 else forward
+        return Output(*(self.group if self.splits else ALONE).sharded(forward, batch))
 
     def _keep_features(self, _: nn.Module, inputs: tuple[Any, ...]) -> None:
         self._features = [inputs[0]]

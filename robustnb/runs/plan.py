@@ -32,7 +32,14 @@ from ..models.load import count_outputs, prepare_model
 from ..models.pretrained import preprocessing
 from ..models.weights import classes_beside
 from .folder import RunFolder
-from .identity import FORMAT, PLACES, default_folder, read_config, stored_defaults
+from robustnb.runs.identity import (
+    BY_MACHINE,
+    FORMAT,
+    PLACES,
+    default_folder,
+    read_config,
+    stored_defaults,
+)
 from .loop import Loop
 from .presets import resolve
 from .settings import read_parameters, settings_in
@@ -209,8 +216,8 @@ def plan(read: Callable[..., Dataset] = load_dataset, /, **parameters: Any) -> P
     config["hardware"]["processes"] = group.size
     if path is None:
         stored = stored_in(path := group.once(lambda: default_folder(home, config)))
-        if stored and stored["settings"]["precision"] != values["precision"]:
-            values["precision"] = kept["precision"] = stored["settings"]["precision"]
+        for name in (k for k in BY_MACHINE if stored and stored["settings"][k] != values[k]):
+            values[name] = kept[name] = stored["settings"][name]
     here = {"precision": "fp32"} if kept.get("precision") == "bf16" else {}
     with seeded("checks"):
         own = {"optimiser": objects.get("optimiser", settings.optimiser)}
@@ -218,4 +225,6 @@ def plan(read: Callable[..., Dataset] = load_dataset, /, **parameters: Any) -> P
     warn_of_absent_classes(data.test_labels, settings.eval_size, "eval_size")
     (folder := RunFolder(path, config, group)).check()
     remarks = list(_remarks(parameters.get("method"), config, stored, kept))
+    if values["attack_precision"] == "int8" and not loop.trainer.setup.int8:
+        remarks.append("int8 needs a CPU with VNNI, so the attack here is not quantised.")
     return Plan(loop, data, folder, module, remarks)

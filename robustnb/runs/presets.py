@@ -7,15 +7,19 @@ __all__ = ['PRESETS', 'resolve']
 
 # %% ../../nbs/lib/runs/presets.ipynb #718b0bb0
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import Any
+
+import torch
 
 from ..attacks.pgd import check_eps, default_eps
 from ..data.dataset import Dataset
 from ..data.load import standard_name
 from ..evaluation.attacks import attack_names, check_attacks
 from ..methods.catalogue import method_defaults, method_options, parse_method
+from ..models.int8 import has_int8
 from ..models.pretrained import is_pretrained
 from .recipes import Recipe, modern_recipe, paper_recipe
 from .settings import Settings, settings_in
@@ -127,6 +131,15 @@ def _preset(given: Mapping[str, Any], data: Dataset, cuda: bool) -> Recipe:
     return recipe | {"preset": choice}
 
 
+def _attack_precision(chosen: Settings, device: torch.device) -> str:
+    if chosen.attack_precision != "auto":
+        return chosen.attack_precision
+    slow = chosen.precision == "auto" and pick_precision("auto", device) == "fp32"
+    long = chosen.steps >= 5 and re.fullmatch(r"preactresnet18|wrn-\d+-\d\d", chosen.model)
+    tried = chosen.method.split("+")[0] in ("at", "trades") and chosen.norm == "linf"
+    return "int8" if slow and long and tried and device.type == "cpu" and has_int8() else "same"
+
+
 def resolve(given: Mapping[str, Any], data: Dataset) -> dict[str, Any]:
     """Every general setting and option of the method, from the output of `read_parameters`."""
     if not len(data.train_labels):
@@ -153,6 +166,7 @@ def resolve(given: Mapping[str, Any], data: Dataset) -> dict[str, Any]:
         "eval_eps": chosen.eval_eps or chosen.eps,
         "device": str(device),
         "precision": pick_precision(chosen.precision, device),
+        "attack_precision": _attack_precision(chosen, device),
         "compile": chosen.compile is True,
     }
     for name in ("eps", "step_size", "eval_eps") if data.bounded else ():

@@ -81,6 +81,8 @@ _PGD10_AT_031: Recipe = {
     "eval_eps": 8 / 255,
     "weight_decay": 2e-4,
 }
+_ONE_STEP: Recipe = {"model": "preactresnet18", "steps": 1}
+_RESNET18 = "robustbench/resnet18"
 _FOUR_RATES = "59/120:0.1,89/120:0.01,109/120:0.005"
 _AUTHORS: dict[str, Recipe] = {
     "clean": {"epochs": 200, "schedule": drops(200, 100, 150)},
@@ -101,6 +103,9 @@ _AUTHORS: dict[str, Recipe] = {
     },
     "bilateral": _FS | {"epochs": 201, "schedule": drops(201, 100, 150), "weight_decay": 2e-4},
     "lat": {"epochs": 3, "lr": 1e-3, "schedule": "constant", "weight_decay": 2e-4, "lat_steps": 20},
+    "nfgsm": _ONE_STEP | {"epochs": 30, "lr": 0.2, "warmup": 0.5},
+    "nuat": _ONE_STEP | {"epochs": 100, "batch_size": 64, "warmup": 0.4, "model": _RESNET18},
+    "pgi": _ONE_STEP | {"epochs": 110, "schedule": drops(110, 100, 105), "model": _RESNET18},
     # Of the entries that a method includes, the last one counts.
     "trades+awp": {"epochs": 200, "schedule": drops(200, 99, 149)},
     "trades+rat": {"epochs": 200, "schedule": drops(200, 99, 149)},
@@ -152,7 +157,7 @@ def paper_recipe(choice: str, names: Names, dataset: str | None) -> Recipe | Non
 def modern_recipe(given: Mapping[str, Any], dataset: str | None) -> Recipe:
     """The recipe, for the parameters that a user has `given`."""
     names = given["method"].split("+")
-    own_targets = names[0] in ("fs", "bilateral") or (
+    own_targets = names[0] in ("fs", "bilateral", "pgi") or (
         "las" in names and not {"trades", "awp"} & {*names}
     )
     return {

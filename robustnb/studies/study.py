@@ -17,7 +17,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from ..methods.catalogue import PARTS, method_defaults
-from ..runs.identity import PLACES
+from ..runs.identity import BY_MACHINE, PLACES
 from ..runs.run import Run
 from .grid import Configuration, base_of
 
@@ -142,7 +142,7 @@ class Study:
         for own in (c for c in self.configurations if c.label in settings and c is not named):
             if (base := named or base_of(own, self.configurations)) and base.label in settings:
                 free = {*PLACES, *method_defaults([PARTS[name] for name in own.parts])}
-                free |= {"method", "seed", "preset", "recipe", "precision"}
+                free |= {"method", "seed", "preset", "recipe", *BY_MACHINE}
                 free |= {"step_size"} if "steps" in free else set()
                 ours, theirs = settings[own.label], settings[base.label]
                 yield own, base, [k for k in ours if k not in free and ours[k] != theirs[k]]

@@ -22,6 +22,7 @@ from ..data.sources import Batch
 from ..methods.catalogue import build_method, method_defaults, parse_method, read_method
 from ..methods.interface import NEEDS_INDICES, Setup, Step
 from ..models.adapter import frozen, modes_kept, train_mode, trainable
+from ..models.int8 import has_int8
 from ..models.network import Network
 from ..runtime.device import pick_precision, sent, tuned_kernels
 from ..runtime.errors import InputError
@@ -55,6 +56,9 @@ class StepSettings:
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
         "auto", "Of training. auto: bf16 where the hardware has it."
+    )
+    attack_precision: Literal["auto", "same", "int8"] = option(
+        "auto", "Of its attack alone. int8 needs a CPU with VNNI. auto: where a run gains by it."
     )
     compile: bool | Literal["auto"] = option("auto", "Whether to use torch.compile. auto is off.")
     cache_dir: str | None = option(
@@ -145,6 +149,7 @@ class Trainer:
             smoothing=settings.label_smoothing,
             clip_start=settings.clip_start,
             batch_statistics=settings.attack_batchnorm == "batch",
+            int8=settings.attack_precision == "int8" and device.type == "cpu" and has_int8(),
             **{"pretrained": True, **more},
         )
         for part in self.method.parts:
