@@ -46,9 +46,7 @@ def test_a_runs_evaluation_is_stored_and_equals_a_direct_one(digits, monkeypatch
     run = tiny(eval_size=50)
     results, given = run.results, {"attacks": "pgd10", "eps": 0.05, "restarts": 2}
     found = run.evaluate(checkpoint="last", **given)
-    direct = rn.evaluate(
-        run.checkpoint("last"), *digits.test.take(slice(50)), batch_size=64, **given
-    )
+    direct = rn.evaluate(run.checkpoint("last"), *digits.test, eval_size=50, batch_size=64, **given)
     monkeypatch.setattr("robustnb.runs.run.evaluate", None)
     monkeypatch.setattr("robustnb.runs.run.load_dataset", None)
     before, again = contents(run.path), rn.load_run(run.path).evaluate(checkpoint="last", **given)

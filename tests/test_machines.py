@@ -52,7 +52,7 @@ def test_with_no_room_at_all_the_weights_are_kept(monkeypatch):
     def overflow(*_, **__):
         raise torch.OutOfMemoryError
 
-    with monkeypatch.context() as patch, pytest.raises(MemoryError, match="Set device to cpu"):
+    with monkeypatch.context() as patch, pytest.raises(MemoryError, match="on one image"):
         patch.setattr("robustnb.evaluation.suite.Suite.attack", overflow)
         tiny(attacks="fgsm")
     monkeypatch.setattr(rn.Trainer, "prepare", None)

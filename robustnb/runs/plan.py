@@ -38,6 +38,7 @@ from robustnb.runs.identity import (
     PLACES,
     default_folder,
     read_config,
+    settings_of,
     stored_defaults,
 )
 from .loop import Loop
@@ -216,8 +217,8 @@ def plan(read: Callable[..., Dataset] = load_dataset, /, **parameters: Any) -> P
     config["hardware"]["processes"] = group.size
     if path is None:
         stored = stored_in(path := group.once(lambda: default_folder(home, config)))
-        for name in (k for k in BY_MACHINE if stored and stored["settings"][k] != values[k]):
-            values[name] = kept[name] = stored["settings"][name]
+        for name in (k for k in BY_MACHINE if stored and settings_of(stored)[k] != values[k]):
+            values[name] = kept[name] = settings_of(stored)[name]
     here = {"precision": "fp32"} if kept.get("precision") == "bf16" else {}
     with seeded("checks"):
         own = {"optimiser": objects.get("optimiser", settings.optimiser)}
