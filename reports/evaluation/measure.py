@@ -72,13 +72,17 @@ def published_row(name: str, folder: Path) -> dict[str, Any]:
     shape = (1, 28, 28) if task["dataset"] == "mnist" else (3, 32, 32)
     model = rn.load_model(f"published:{name}", folder / file, 10, shape=shape, **statistics)
     wide = figures(name, model, task, "fast", 10_000 if attack == "exact" else 1000)
-    return {
-        "task": f"{task['dataset']}, {task['eps']}",
-        "clean, published": f"{clean:.2f}",
-        "clean, ours": f"{100 * wide['clean']:.2f}",
-        "robust, published": f"{robust:.2f} ({attack})",
-        "robust, fast": f"{wide['survived'].mean():.2f} (n = {len(wide['survived']):,})",
-    } | against_autoattack(name, model, task, count)
+    return (
+        {
+            "task": f"{task['dataset']}, {task['eps']}",
+            "clean, published": f"{clean:.2f}",
+            "clean, ours": f"{100 * wide['clean']:.2f}",
+            "robust, published": f"{robust:.2f} ({attack})",
+            "robust, fast": f"{wide['survived'].mean():.2f} (n = {len(wide['survived']):,})",
+        }
+        | against_autoattack(name, model, task, count)
+        | {"fast warns": "yes" if wide["warnings"] else "no"}
+    )
 
 
 mnist = {"dataset": "mnist", "eps": EPS}

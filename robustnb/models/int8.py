@@ -25,7 +25,8 @@ class _Kernel:
         self.shape, self.scale = ([*stride], [*padding], [1, 1], 1), 0.0
 
     def _calibrate(self, batch: Tensor) -> None:
-        low, high = min(0, float(batch.min())), max(0, float(batch.max()))
+        least, most = batch.permute(0, 2, 3, 1).aminmax()  # in memory's order, or it would copy
+        low, high = min(0, float(least)), max(0, float(most))
         self.scale = (high - low) / 255 if 1e-30 < high - low < math.inf else 0
         self.zero = round(-low / self.scale) if self.scale else 0
         scales = (self.weight.abs().amax((1, 2, 3)) / 127).clamp_min(1e-30)
@@ -35,7 +36,7 @@ class _Kernel:
         )
         self.packed = (packed, scales, torch.zeros(len(scales), dtype=torch.long))
 
-    def __call__(self, batch: Tensor) -> Tensor:
+    def __call__(self, batch: Tensor, stride: Any = (1, 1), sides: Any = ()) -> Tensor:
         batch = batch.to(torch.float32, memory_format=torch.channels_last)
         if not self.scale:
             self._calibrate(batch)
@@ -43,6 +44,10 @@ class _Kernel:
         rounded = torch.quantize_per_tensor(batch, scale, self.zero, torch.quint8)
         raw = torch.empty(0, dtype=torch.uint8)  # a view of its bytes, where int_repr would copy
         raw.set_(rounded.untyped_storage(), 0, rounded.shape, rounded.stride())
+        if stride != (1, 1):
+            spread = raw.new_full((len(raw), *sides, raw.shape[1]), self.zero).permute(0, 3, 1, 2)
+            spread[:, :, :: stride[0], :: stride[1]] = raw
+            raw = spread
         plain: Any = (1.0, 0, self.dtype, "none", [], "")
         result: Tensor = torch.ops.onednn.qconv2d_pointwise(
             raw, scale, self.zero, *self.packed, self.bias, *self.shape, *plain
@@ -69,16 +74,18 @@ def in_int8(
     if not usual or isinstance(layer.padding, str) or min(weight.shape[:2]) < 32:
         return None
     margins = [side - 1 - pad for side, pad in zip(layer.kernel_size, layer.padding, strict=True)]
-    if min(margins) < 0 or layer.kernel_size == (1, 1) or weight.dtype == torch.float64:
+    if (
+        min(margins) < 0
+        or max(layer.stride) > 2
+        or layer.kernel_size == (1, 1)
+        or weight.dtype == torch.float64
+    ):
         return None
     flipped = _Kernel(weight.transpose(0, 1).flip(2, 3), None, (1, 1), margins)
 
     def back(shape: torch.Size, slope: Tensor) -> Any:
-        if layer.stride == (1, 1):
-            return flipped(slope)
-        like = torch.empty(shape, dtype=weight.dtype, memory_format=torch.channels_last)
-        how = (layer.stride, layer.padding, (1, 1), False, (0, 0), 1, (True, False, False))
-        return torch.ops.aten.convolution_backward(slope.to(like), like, weight, None, *how)[0]
+        axes = zip(shape[2:], layer.padding, layer.kernel_size, strict=True)
+        return flipped(slope, layer.stride, [side + 2 * pad - size + 1 for side, pad, size in axes])
 
     there = _Kernel(weight, bias, layer.stride, layer.padding)
     return lambda batch: _Convolve.apply(batch, there, back)
