@@ -28,6 +28,7 @@ DAMAGE = {
     "deleted": Path.unlink,
     "cut short": lambda file: file.write_bytes(file.read_bytes()[: file.stat().st_size // 2]),
     "zeroed": lambda file: file.write_bytes(bytes(file.stat().st_size)),
+    "other content": lambda file: file.write_text("{}"),
     "partly zeroed": zero_the_middle,
 }
 

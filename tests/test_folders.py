@@ -5,8 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import tiny
 from PIL import Image
+from torch.utils.data import Subset
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import RandomInvert
 
 import robustnb as rn
 from robustnb.runs.checkpoints import evaluate_checkpoint
@@ -63,10 +67,43 @@ def test_a_link_loop_adds_no_picture():
     assert len(rn.load_dataset("root").whole.labels) == 40
 
 
-def test_pictures_in_both_splits_are_counted():
-    two_classes("root/train"), two_classes("root/test", 3)
-    with pytest.warns(UserWarning, match="6 of the 6 test images are training images"):
-        rn.load_dataset("root")
+@pytest.mark.parametrize("stream", [False, True])
+def test_pictures_in_both_splits_are_counted(stream):
+    two_classes("root/train"), two_classes("root/test", 3), fill("root/test/dog", 9, 1)
+    for file in list(Path("root/test/cat").iterdir()):
+        file.rename(file.with_stem(f"copy of {file.stem}"))
+    with pytest.warns(UserWarning, match="5 of the 6 test images are training images"):
+        rn.load_dataset("root", stream=stream)
+
+
+def test_a_pair_of_torch_data_sets_is_matched_by_class_name():
+    for mark, name in enumerate(("ant", "bee", "cat")):
+        fill(f"train/{name}", mark)
+    fill("test/ant", 10), fill("test/cat", 12)
+    data = rn.load_dataset((ImageFolder("train"), Subset(ImageFolder("test"), range(10))))
+    assert data.classes == ["ant", "bee", "cat"]
+    assert (data.test_images[:, 0, 0, 0] == 10 + data.test_labels).all()
+
+
+def test_a_rare_random_transform_is_drawn_afresh():
+    two_classes()
+    with pytest.warns(UserWarning, match="reaches the test images"):
+        data = rn.load_dataset(ImageFolder("root", RandomInvert(0.1)), workers=0)
+    first, second = (next(data.train_images.batches([torch.arange(32)], n)) for n in range(2))
+    assert not torch.equal(first, second)
+
+
+def test_a_source_and_a_class_map_go_by_name(trained, digits):
+    order, names = torch.arange(9, -1, -1), digits.classes
+    flipped = digits.changed(lambda s: s._replace(labels=order[s.labels]), classes=names[::-1])
+    sources = [
+        tiny(dataset=data, model="mlp", train_size=None, eps=0.1) for data in (digits, flipped)
+    ]
+    given = {"run_dir": trained.path, "attacks": "none", "eps": 0.3, "eval_size": 50}
+    same, other = (evaluate_checkpoint(**given, source=s.path).result.accuracy for s in sources)
+    assert other["transfer"] == pytest.approx(same["transfer"], abs=0.1)
+    Path("map.csv").write_text("output,class,count\n" + "".join(f"{n},{n},77\n" for n in names))
+    assert evaluate_checkpoint(**given, class_map="map.csv").result.accuracy["clean"] > 0.9
 
 
 def test_a_run_is_not_tested_on_its_training_images_without_a_word():

@@ -95,6 +95,8 @@ def test_plain_weights_load_into_the_users_own_class(digits, monkeypatch):
         "best": load_file(run.export("plain.safetensors")),
         "last": torch.load(run.export("plain.pt", "last", weights_only=True)),
     }
+    again = rn.load_model("helpers:with_batchnorm", run.path)
+    torch.testing.assert_close(again(images), run.model(images))
     assert not torch.equal(states["best"]["0.weight"], states["last"]["0.weight"])
     for which, state in states.items():
         (own := with_batchnorm().eval()).load_state_dict(state)
@@ -102,9 +104,9 @@ def test_plain_weights_load_into_the_users_own_class(digits, monkeypatch):
 
 
 def test_an_export_replaces_only_an_export(trained):
-    for _ in range(2):
-        trained.export("twice.safetensors")
-    torch.save(convolutional().state_dict(), "mine.pt")
+    for name in ("twice.safetensors", "twice.pt") * 2:
+        trained.export(name, weights_only=True)
+    torch.save({"model": torch.load("twice.pt"), "notes": "mine"}, "mine.pt")
     for file in (Path("mine.pt"), trained.path / "last.safetensors"):
         before = file.read_bytes()
         with pytest.raises(rn.InputError, match="no export of robustnb's"):

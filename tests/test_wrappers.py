@@ -10,6 +10,7 @@ import torch
 from helpers import tiny, weights, with_batchnorm
 from test_evaluation import Masked, exact_reach, linear_problem
 from torch import nn
+from torch.nn.utils import prune
 
 import robustnb as rn
 
@@ -113,6 +114,38 @@ def test_training_takes_the_same_answers(answer):
     torch.testing.assert_close(
         weights(wrapped.path)["model.0.weight"], weights(plain.path)["0.weight"]
     )
+
+
+def pruned():
+    prune.l1_unstructured((model := with_batchnorm())[0], "weight", 0.5)
+    return model
+
+
+@pytest.mark.parametrize("make", [pruned, lambda: nn.Sequential(nn.Flatten(), nn.LazyLinear(10))])
+def test_a_pruned_or_lazy_model_trains(make):
+    assert tiny(model=make(), train_size=None).results["accuracy"]["best"]["clean"] > 0.5
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: torch.jit.freeze(torch.jit.script(m.eval())),
+        torch.inference_mode()(deepcopy),
+        lambda m: lambda x: (one_logit(m(x)), x.flatten(1)),
+    ],
+)
+def test_other_forms_of_a_model_keep_their_gradients(change):
+    model, images, labels = linear_problem(2)
+    eps = (reach := exact_reach(model, images, labels, "linf")).quantile(0.5).item()
+    found = rn.evaluate(change(model), images, labels, eps, "pgd20")
+    assert torch.equal(found.survived["pgd20"], reach > eps) and not found.warnings
+
+
+def test_a_network_behind_a_function_keeps_its_statistics(digits):
+    model = with_batchnorm()
+    for function in (model.forward, lambda x: model(x)):
+        found = rn.evaluate(function, *digits.test.take(slice(16)), attacks="fgsm")
+        assert "train mode" in found.warnings[0] and model[1].num_batches_tracked == 0
 
 
 def test_a_model_with_nothing_to_train_is_refused():

@@ -38,7 +38,13 @@ CLASS_MAP_HELP = "Which of a trained model's outputs each class is: a list, or a
 def _listed_outputs(path: Path, classes: Sequence[str]) -> list[str]:
     table = read_table(path)
     numeric = table.apply(lambda column: column.str.fullmatch(r"\d+(\.0+)?"))
-    column = max(reversed([*table]), key=lambda c: numeric[c].sum())
+    columns = [c for c in table if numeric[c].sum() == numeric.sum().max()]
+    headed = [c for c in columns if re.search("(?i)index|idx|output", table[c].iloc[0])]
+    if len(columns := headed or columns) > 1 and not numeric[columns].all(axis=None):
+        raise InputError(
+            f"Cannot tell which column of {path} has the outputs. Head it with output."
+        )
+    column = columns[-1]
     found = {name: set[str]() for name in classes}
     for _, row in table[numeric[column]].iterrows():
         words = (word for cell in row.drop(column) for word in (cell, *re.split(r"[/\\]", cell)))

@@ -24,7 +24,7 @@ from torch import Tensor
 from .arrays import entries
 from .dataset import Dataset, Samples
 from .framing import Framing
-from .load import load_dataset
+from .load import load_dataset, warn_of_shared_images
 from ..runtime.errors import InputError
 from ..runtime.files import reading
 from ..runtime.fingerprints import fingerprint
@@ -95,6 +95,7 @@ def read_extra(path: str, data: Dataset, frame: Framing) -> Extra:
         if images.shape[1:] != shape:
             raise InputError(f"{path} has images of {(*images.shape[1:],)}, not {(*shape,)}.")
         labels = tensor.numpy()
+        warn_of_shared_images(images, data.test_images, "extra")
     by_name = {*names.values()} <= {*data.classes}
     known = data.classes if by_name else [*map(str, range(len(data.classes)))]
     for name in (name for name in names.values() if name not in known):

@@ -9,8 +9,10 @@ __all__ = ['PICTURES', 'Labelled', 'visible', 'files_in', 'pictures_in', 'labell
 import os
 import re
 import warnings
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
@@ -82,6 +84,14 @@ def _from_disk(
     return fitted(image, shape or image.shape, files[number])
 
 
+def _mark(file: Path) -> int:
+    """From a file's size and its middle 4 kB, which tell its copies without a whole read."""
+    with suppress(OSError), file.open("rb") as opened:
+        opened.seek(max(0, (size := file.stat().st_size) // 2 - 2048))
+        return seed_of(size, zlib.crc32(opened.read(4096)))
+    return seed_of(file.name)
+
+
 def read_labelled(
     name: str, splits: dict[str, Labelled], frame: Framing, seed: int, as_text: bool = True
 ) -> Dataset:
@@ -92,7 +102,7 @@ def read_labelled(
     with reading(files[0]):
         shape = (3, *frame.size) if frame.size else decode(files[0]).shape
     if frame.streams(len(files), shape):
-        marks = [seed_of(f.name, f.stat().st_size if f.exists() else 0) for f in files]
+        marks = [_mark(file) for file in track(files, "Listing pictures")]
         images: Images = streamed(
             partial(_from_disk, [*map(str, files)], frame), torch.tensor(marks), frame
         )

@@ -6,6 +6,8 @@
 __all__ = ['read_items']
 
 # %% ../../nbs/lib/data/items.ipynb #3ab99e7e
+import re
+import warnings
 from collections.abc import Sequence, Sized
 from functools import partial
 from typing import Any
@@ -15,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
 from .arrays import as_bytes, channels_first
 from .assemble import assemble
@@ -26,7 +28,7 @@ from .streamed import Images, fitted, streamed
 from ..runtime.errors import InputError
 from ..runtime.files import reading
 from ..runtime.progress import track
-from ..runtime.randomness import seeded
+from ..runtime.randomness import seed_of, seeded
 
 # %% ../../nbs/lib/data/items.ipynb #7d8f2e5d
 def _from_items(
@@ -58,6 +60,17 @@ def _labels(items: Any) -> NDArray[Any]:
         return np.array([label(n) for n in track(range(len(items)), "Reading labels")])
 
 
+def _whole(items: Any) -> Any:
+    return _whole(items.dataset) if isinstance(items, Subset) else items
+
+
+def _classes(items: Any) -> list[str] | None:
+    known = hasattr(whole := _whole(items), "classes") and not getattr(
+        whole, "target_transform", None
+    )
+    return [*map(str, whole.classes)] if known else None
+
+
 def read_items(source: Any, frame: Framing = AS_THEY_ARE, seed: int = 0) -> Dataset:
     """The data set in a map-style torch `Dataset`, or in a pair of them."""
     sets = [*source] if isinstance(source, tuple | list) and len(source) == 2 else [source]
@@ -68,20 +81,26 @@ def read_items(source: Any, frame: Framing = AS_THEY_ARE, seed: int = 0) -> Data
                 f"of those, and not {type(items).__name__}."
             )
     with seeded("labels"):
-        labels = np.concatenate([_labels(items) for items in sets])
+        each, (names, *others) = [*map(_labels, sets)], map(_classes, sets)
+    if names and others and others[0] not in (None, names):  # each numbers only those that it has
+        each = [np.array(own)[numbers] for own, numbers in zip([names, *others], each, strict=True)]
+    labels = np.concatenate(each)
     read = partial(_from_items, ConcatDataset(sets), frame)
-    first, *draws = (read(None, 0, draw) for draw in (None, *range(12)))
-    if frame.streams(len(labels), first.shape) or not all(map(first.equal, draws)):
-        images: Images = streamed(read, torch.arange(len(labels)), frame)
+    first, tried = read(None, 0, None), np.linspace(0, len(labels) - 1, 48).astype(int).tolist()
+    random = any(not read(None, n, draw).equal(read(None, n, None)) for draw, n in enumerate(tried))
+    if random and len(sets) == 1 and frame.crop != "random":
+        text = "The data set's random transform reaches the test images too. Give (train, test)."
+        warnings.warn(text, stacklevel=1)
+    if random or frame.streams(len(labels), first.shape):
+        steps = [re.sub("0x[0-9a-f]+", "", repr(getattr(_whole(s), "transform", ""))) for s in sets]
+        marks = torch.arange(len(labels)) + seed_of(*steps) // 2
+        images: Images = streamed(read, marks, frame)
     else:
         require_room(len(labels), len(first), (first.shape[1], first.shape[2]))
-        each = [
+        pictures = [
             read((3, *first.shape[1:]) if len(first) == 1 else first.shape, n, None)
             for n in range(len(labels))
         ]
-        images = torch.stack(torch.broadcast_tensors(*each))
-    inner = getattr(sets[0], "dataset", sets[0])  # a Subset's classes are its parent's
-    names = None if getattr(inner, "target_transform", None) else getattr(inner, "classes", None)
+        images = torch.stack(torch.broadcast_tensors(*pictures))
     sizes = dict(zip(("train", "test"), map(len, sets), strict=False))
-    names = None if names is None else [*map(str, names)]
-    return assemble(type(inner).__name__, images, labels, sizes, names, seed)
+    return assemble(type(_whole(sets[0])).__name__, images, labels, sizes, names, seed)

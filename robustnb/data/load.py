@@ -265,10 +265,10 @@ def _read(dataset: Any, data_dir: str | Path | None, frame: Framing, seed: int) 
     return reader(path, frame, seed)
 
 
-def warn_of_shared_images(trained_on: Images, tested_on: Images) -> None:
+def warn_of_shared_images(trained_on: Images, tested_on: Images, kind: str = "training") -> None:
     """Warn if some test images are copies of training images."""
     if count := int(torch.isin(marks_of(tested_on), marks_of(trained_on)).sum()):
-        text = f"{count:,} of the {len(tested_on):,} test images are training images too."
+        text = f"{count:,} of the {len(tested_on):,} test images are {kind} images too."
         warnings.warn(f"{text} That makes accuracy look higher than it is.", stacklevel=2)
 
 
@@ -289,6 +289,8 @@ def load_dataset(
         data = data.changed(lambda s: s._replace(images=framed(s.images, left, count)))
     if not standard_name(dataset):
         warn_of_shared_images(data.train_images, data.test_images)
+        if data.validation:
+            warn_of_shared_images(data.validation.images, data.test_images, "validation")
         if (top := int(data.test_images[:: len(data.test_labels) // 32 + 1].max())) < 65:
             text = f"The images are nearly black: the brightest pixel seen is {top} of 255."
             warnings.warn(f"{text} Stretch 12-bit scans to the full range.", stacklevel=2)

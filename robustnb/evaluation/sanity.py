@@ -103,7 +103,7 @@ def probe(
     if target.draws == 1 and (together - apart).abs().max() > 0.03 * magnitude(together):
         text = (
             "The model's answer for an image depends on the rest of its batch, as with BatchNorm "
-            "that keeps no running statistics. So every figure depends on batch_size."
+            "in train mode or with no running statistics. So every figure depends on batch_size."
         )
         yield text, False
     yield from ((fault, True) for fault in _gradient_faults(suite, clean, labels))

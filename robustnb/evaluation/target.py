@@ -6,15 +6,15 @@
 __all__ = ['DRAWS', 'Target', 'are_probabilities', 'magnitude', 'borrowed']
 
 # %% ../../nbs/lib/evaluation/target.ipynb #853b4a70
+import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from copy import deepcopy
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..models.adapter import buffers_kept, checked_logits, frozen, logits_of, moved
+from ..models.adapter import buffers_kept, checked_logits, copied, frozen, logits_of, moved
 from ..models.network import Output
 from ..runtime.device import out_of_memory, true_fp32
 from ..runtime.errors import InputError
@@ -83,9 +83,21 @@ def _in_fp32(target: Target, device: torch.device) -> Target:
     here = torch.empty(0, device=device).device
     tensors = [t for t in (*target.parameters(), *target.buffers()) if t.is_floating_point()]
     wrapped = any(isinstance(module, nn.DataParallel) for module in target.modules())
-    if wrapped or any(t.dtype != torch.float32 or t.device != here for t in tensors):
-        return cast(Target, moved(deepcopy(target).float(), device))
+    if wrapped or any(
+        t.dtype != torch.float32 or t.device != here or t.is_inference() for t in tensors
+    ):
+        return cast(Target, moved(copied(target).float(), device))
     return target
+
+
+def _reached(function: Any) -> list[nn.Module]:
+    """The modules that a function or a bound method names."""
+    named = [getattr(function, "__self__", None)]
+    if inspect.isfunction(function):
+        with suppress(ValueError):  # from a name that is not yet bound
+            seen = inspect.getclosurevars(function)
+            named += [*seen.nonlocals.values(), *seen.globals.values()]
+    return [value for value in named if isinstance(value, nn.Module)]
 
 
 @contextmanager
@@ -96,7 +108,7 @@ def borrowed(
     if not callable(model) or isinstance(model, type):
         raise InputError(f"The model must map images to logits, and {model!r:.60} does not.")
     own, plain = Target(model, classes), torch.autocast(device.type, enabled=False)
-    with frozen(own), buffers_kept(own), plain, true_fp32():
+    with frozen(own), buffers_kept(nn.ModuleList([own, *_reached(model)])), plain, true_fp32():
         example, like = example.to(device, torch.float32), example.new_empty(0)
         try:
             (target := _in_fp32(own, device)).examine(example)

@@ -9,13 +9,13 @@ __all__ = ['NETWORKS', 'FAMILIES', 'MODEL_HELP', 'model_name', 'robustbench_fami
 import inspect
 import re
 from collections.abc import Callable, Collection, Sequence
-from copy import deepcopy
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from ..data.dataset import as_floats
+from .adapter import copied
 from robustnb.models.networks import (
     Normalise,
     mlp,
@@ -77,7 +77,10 @@ def build_model(
 ) -> nn.Module:
     """A new model for samples like `images`. `keys` are those of any weights that it will take."""
     if isinstance(model, nn.Module):
-        return deepcopy(model)
+        scripted = (m for m in model.modules() if isinstance(m, torch.jit.ScriptModule))
+        if any(weight.requires_grad for layer in scripted for weight in layer.parameters()):
+            raise InputError("A scripted model cannot be copied to train. Pass it unscripted.")
+        return copied(model)
     if is_pretrained(name := model_name(model)):
         return pretrained_network(name, classes, download=not keys)
     if ":" in name:

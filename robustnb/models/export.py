@@ -8,9 +8,8 @@ __all__ = ['MARK', 'export']
 # %% ../../nbs/lib/models/export.ipynb #4f631166
 import mmap
 import operator
-from collections import OrderedDict
+import zipfile
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from .adapter import frozen, moved, unpacked
+from .adapter import copied, frozen, moved, unpacked
 from ..runtime.errors import InputError, extra
 from ..runtime.files import replacing
 
@@ -41,7 +40,7 @@ def _follow_the_input(graph: torch.fx.Graph) -> None:
 
 
 def _program(model: nn.Module, shape: Sequence[int]) -> torch.export.ExportedProgram:
-    copy = moved(deepcopy(model), "cpu").eval().to(memory_format=torch.contiguous_format)
+    copy = moved(copied(model), "cpu").eval().to(memory_format=torch.contiguous_format)
     for module in copy.modules():  # only buffers follow `.to(device)`
         for name in [name for name, value in vars(module).items() if isinstance(value, Tensor)]:
             module.register_buffer(name, vars(module).pop(name).detach())
@@ -77,6 +76,12 @@ def _require_ours(path: Path) -> None:
     raise InputError(f"{path} exists, and is no export of robustnb's. Choose another name.")
 
 
+def _save_marked(tensors: Mapping[str, Tensor], file: Path) -> None:
+    torch.save(tensors, file)
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.comment = MARK.encode()
+
+
 def export(
     model: nn.Module,
     shape: Sequence[int],
@@ -92,9 +97,8 @@ def export(
         )
     _require_ours(path)
     if weights:
-        tensors: Any = OrderedDict((k, v.contiguous().clone()) for k, v in weights.items())
-        tensors._metadata = {MARK: {}}
-        save = partial(torch.save, tensors)
+        tensors = {key: tensor.contiguous().clone() for key, tensor in weights.items()}
+        save: Any = partial(_save_marked, tensors)
         if suffix == ".safetensors":
             save = partial(safetensors.torch.save_file, tensors, metadata={MARK: "1"})
     elif suffix == ".onnx":

@@ -84,8 +84,10 @@ def in_int8(
     flipped = _Kernel(weight.transpose(0, 1).flip(2, 3), None, (1, 1), margins)
 
     def back(shape: torch.Size, slope: Tensor) -> Any:
-        axes = zip(shape[2:], layer.padding, layer.kernel_size, strict=True)
-        return flipped(slope, layer.stride, [side + 2 * pad - size + 1 for side, pad, size in axes])
+        axes = zip(shape[2:], margins, layer.kernel_size, strict=True)
+        return flipped(
+            slope, layer.stride, [side + size - 1 - 2 * less for side, less, size in axes]
+        )
 
     there = _Kernel(weight, bias, layer.stride, layer.padding)
     return lambda batch: _Convolve.apply(batch, there, back)

@@ -99,6 +99,13 @@ def prepare_model(
     channels = 3 if is_pretrained(model) else channels  # to which grey images then broadcast
     mean, std = usual if mean is None and std is None else (mean, std)
     inner, example = build_model(model, images, classes, tensors).float(), as_floats(images[:2])
+    stored = {"0.mean", "0.std"} <= tensors.keys() and "0.mean" not in inner.state_dict()
+    if stored:  # a run's weights, whose statistics are the ones that count
+        if mean != usual[0]:
+            say(f"{weights} brings its own mean and std, which are used.")
+        mean, std = "0", "1"
+    if fine_tune and not all(isinstance(value, Tensor) for value in inner.state_dict().values()):
+        raise InputError("A run saves only tensors, and this model has extra state. Use Trainer.")
     whole, example = moved(normalised(inner, mean, std, channels), device), example.to(device)
     if check:
         with frozen(whole):
@@ -106,7 +113,7 @@ def prepare_model(
     if weights is None:
         return whole
     target, alias = (whole, str) if "0.mean" in tensors else (inner, _alias(model))
-    if target is whole and usual[0]:  # a run's weights, whose statistics are the ones that count
+    if stored:
         cast(Any, whole)[0] = Normalise(tensors["0.mean"], tensors["0.std"]).to(device)
     fresh = []
     if fine_tune and (head := find_head(target, example)):
@@ -133,6 +140,8 @@ def load_model(
     `shape` is an image's (C, H, W), on which our own networks depend.
     """
     model = model if isinstance(model, nn.Module) else model_name(str(model))
+    if not isinstance(weights, str | Path | None):
+        raise InputError("weights is the path of a file. A state dict goes to load_state_dict.")
     mean, std = (v if v is None else Parameter("mean", str).read(v) for v in (mean, std))
     classes = count_outputs(model, weights) if classes is None else count_of("classes", classes, 2)
     if classes_beside(weights):

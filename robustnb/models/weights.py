@@ -77,7 +77,9 @@ def matched(model: nn.Module, weights: Mapping[str, Tensor], alias: Any = str) -
     if own.keys() <= weights.keys():
         return {k: v for k, v in weights.items() if k in own or "sub_block1." not in k}
     names = {_bare(alias(key)): key for key in own}
-    given = {_bare(key): v for key, v in weights.items() if "sub_block1." not in key}
+    given = {
+        _bare(k): v for k, v in weights.items() if "sub_block1." not in k and k != "n_averaged"
+    }
     given |= {_bare(k): v for k, v in weights.items() if _bare(k) in names}
     extra, lacking = _prefix(given, names), _prefix(names, given)
     return {names.get(lacking + key.removeprefix(extra), key): v for key, v in given.items()}

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from torch import nn
+from torch import Tensor, nn
 
 from ..attacks.pgd import Threat, check_eps, eps_text
 from ..data.classes import CLASS_MAP_HELP, in_classes, mapped
@@ -25,16 +25,16 @@ from ..evaluation.attacks import attack_names, check_attacks
 from ..evaluation.evaluate import AttackSettings, attack_defaults, evaluate
 from ..evaluation.result import Evaluation
 from ..evaluation.sanity import RobustnessWarning, warn_of_absent_classes
-from ..models.adapter import moved
+from ..models.adapter import logits_of, moved
 from ..models.build import model_name
 from ..models.load import count_outputs, prepare_model
 from ..models.pretrained import is_pretrained, preprocessing
 from ..models.weights import classes_beside
 from .logging import accuracy_table
-from .run import TRUST_HELP, load_run
+from .run import TRUST_HELP, Run, load_run
 from ..runtime.device import pick_device
 from ..runtime.errors import InputError
-from ..runtime.files import project_root, replacing, require_own_report
+from ..runtime.files import project_root, replacing, require_own_report, require_writable
 from ..runtime.group import join_group
 from ..runtime.options import Parameter, comma_list, option, parameters_of, read_all
 from ..runtime.progress import say
@@ -106,6 +106,10 @@ def _read(plan: EvaluationSettings) -> Dataset:
     return load_dataset(str(plan.dataset), plan.data_dir, seed=plan.split_seed, **framing)
 
 
+def _run_of(weights: str) -> Run:
+    return load_run(path if (path := Path(weights).expanduser()).is_dir() else path.parent)
+
+
 def _from_weights(given: Mapping[str, Any]) -> tuple[EvaluationSettings, nn.Module, Dataset]:
     name = model_name(given["model"]) if "model" in given else ""
     if not (
@@ -113,12 +117,17 @@ def _from_weights(given: Mapping[str, Any]) -> tuple[EvaluationSettings, nn.Modu
     ):
         raise InputError("Nothing to evaluate: give run_dir, or model, weights and dataset.")
     usual = attack_defaults(given.get("norm", "linf"), standard_name(given["dataset"]))
-    plan = EvaluationSettings(**usual | preprocessing(name) | dict(given))
-    data, known = _read(plan), classes_beside(plan.weights)
+    if known := classes_beside(given.get("weights")):
+        own = _run_of(given["weights"]).config["settings"]
+        usual |= framing_in(own) if own.get("crop", "none") != "none" else {}
+    data = _read(plan := EvaluationSettings(**preprocessing(name) | usual | dict(given)))
     if plan.class_map:
         data = mapped(data, plan.class_map, count_outputs(name, plan.weights, data.test_images))
     elif known and ({*known} & {*data.classes} or len(known) != len(data.classes)):
         data = in_classes(data, known, "The run of these weights")
+    elif known:
+        text = f"The weights know the classes {known[:3]}, and {data.name} has {data.classes[:3]}."
+        warnings.warn(f"{text} They are matched by position; else set class_map.", stacklevel=2)
     elif is_pretrained(name) and (outputs := count_outputs(name, plan.weights)) != len(
         data.classes
     ):
@@ -158,7 +167,7 @@ def _from_run(given: Mapping[str, Any]) -> tuple[EvaluationSettings, nn.Module, 
 def _look_for_training_images(plan: EvaluationSettings, data: Dataset, samples: Samples) -> None:
     if not (folder := plan.run_dir or (classes_beside(plan.weights) and plan.weights)):
         return
-    run = load_run(path if (path := Path(folder).expanduser()).is_dir() else path.parent)
+    run = _run_of(folder)
     if same := data.fingerprint == run.config["fingerprints"]["data"]:
         run.known_data = data
     try:
@@ -175,15 +184,34 @@ def _look_for_training_images(plan: EvaluationSettings, data: Dataset, samples: 
         warnings.warn(text, stacklevel=2)
 
 # %% ../../nbs/lib/runs/checkpoints.ipynb #3d002a2d
+class _Reordered(nn.Module):
+    def __init__(self, model: nn.Module, order: list[int]) -> None:
+        super().__init__()
+        self.model, self.order = model, order
+
+    def forward(self, images: Tensor) -> Tensor:
+        return logits_of(self.model, images)[:, self.order]
+
+    def extra_repr(self) -> str:
+        return str(self.order)
+
+
 def _source(name: str | None, data: Dataset, trust_code: bool) -> nn.Module | None:
     if name is not None and ":" in name and not Path(name).exists():
         return prepare_model(name, data.test_images, len(data.classes))
-    return None if name is None else load_run(name, trust_code=trust_code).model
+    if name is None:
+        return None
+    known = (run := load_run(name, trust_code=trust_code)).config["data"]["classes"]
+    if known == data.classes or {*known} != {*data.classes}:
+        return run.model
+    return _Reordered(run.model, [known.index(name) for name in data.classes])
 
 
 def _require_new(name: str | None) -> None:
     if name is not None and (Path(name).suffix != ".npz" or Path(name).expanduser().exists()):
         raise InputError(f"examples cannot be {name}: name an .npz file that does not exist yet.")
+    if name is not None:
+        require_writable(Path(name).expanduser().parent)
 
 
 def evaluate_checkpoint(**parameters: Any) -> CheckpointEvaluation:

@@ -64,7 +64,7 @@ def write_results(run: Run, group: Group = ALONE) -> None:
     }
 
     def write() -> None:
-        with suppress(InputError):
+        with suppress(InputError, KeyError, TypeError):
             if (old := read_json(run.path / "results.json"))["format"] == 1:
                 write_json(run.path / "evaluations/results-format-1.json", old)
         write_json(run.path / "results.json", results)

@@ -116,7 +116,10 @@ class Run:
     @property
     def results(self) -> dict[str, Any]:
         """The evaluation that `train` asked for. From `load_run`, the latest such."""
-        return deepcopy(self.known_results) or read_json(self._file("results.json"))
+        found = deepcopy(self.known_results) or read_json(self._file("results.json"))
+        if not isinstance(found, dict) or not {"accuracy", "evaluation"} <= found.keys():
+            raise DamagedRunError(f"{self.path / 'results.json'} is damaged. Its command mends it.")
+        return found
 
     @cached_property
     def model(self) -> nn.Module:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LEASE', 'REPORTS', 'project_root', 'replacing', 'write_text', 'write_json', 'write_tensors', 'reading', 'read_json',
-           'read_tensors', 'locked', 'cached', 'require_own_report']
+           'read_tensors', 'locked', 'cached', 'require_writable', 'require_own_report']
 
 # %% ../../nbs/lib/runtime/files.ipynb #99fe21e2
 import errno
@@ -149,17 +149,22 @@ REPORTS = {  # what each kind of report writes beside README.md; a JSON file com
 }
 
 
+def require_writable(folder: Path) -> None:
+    """Refuse a folder that could not be made or written in."""
+    nearest = next(p for p in (folder, *folder.absolute().parents) if os.path.exists(p))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"Cannot write in {folder}: {nearest} is no folder to write in.")
+
+
 def require_own_report(folder: str | Path | None, kind: str) -> None:
     """Refuse a folder in which a report of this `kind` would replace someone else's file."""
     if folder is None:
         return
     path, names = Path(folder).expanduser(), REPORTS[kind].split()
-    nearest = next(p for p in (path, *path.absolute().parents) if os.path.exists(p))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(f"Cannot write a report in {path}: {nearest} is no folder to write in.")
+    require_writable(path)
     page = (path / "README.md").read_bytes() if (path / "README.md").is_file() else b""
-    with suppress(InputError, TypeError):
-        if f"<!-- {kind} -->".encode() in page or "format" in read_json(path / names[0]):
+    with suppress(InputError, TypeError, KeyError):
+        if f"<!-- {kind} -->".encode() in page or read_json(path / names[0])["format"] in (1, 2):
             return
     shared = any(f"<!-- {other} -->".encode() in page for other in REPORTS)
     for name in (name for name in ["README.md"] * (not shared) + names if (path / name).exists()):
