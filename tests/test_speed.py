@@ -140,7 +140,7 @@ def test_auto_quantises_only_long_attacks_on_resnets_without_bf16(monkeypatch, d
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     usual = {"method": "at+sd", "model": "preactresnet18", "steps": 7, "device": "cpu"}
     assert resolve(usual, digits)["attack_precision"] == "int8"
-    for other in ({"steps": 2}, {"model": "small"}, {"precision": "fp32"}, {"method": "fat"}):
+    for other in ({"steps": 2}, {"model": "small"}, {"precision": "fp32"}, {"method": "trades"}):
         assert resolve(usual | other, digits)["attack_precision"] == "same"
 
 

@@ -136,7 +136,7 @@ def _attack_precision(chosen: Settings, device: torch.device) -> str:
         return chosen.attack_precision
     slow = chosen.precision == "auto" and pick_precision("auto", device) == "fp32"
     long = chosen.steps >= 5 and re.fullmatch(r"preactresnet18|wrn-\d+-\d\d", chosen.model)
-    tried = chosen.method.split("+")[0] in ("at", "trades") and chosen.norm == "linf"
+    tried = chosen.method.split("+")[0] == "at" and chosen.norm == "linf"
     return "int8" if slow and long and tried and device.type == "cpu" and has_int8() else "same"
 
 
