@@ -166,6 +166,11 @@ def test_lats_latent_step():
     torch.testing.assert_close(step.setup.network.model.state_dict(), model.state_dict())
 
 
+def test_lat_attacks_a_convolutional_layer():
+    first = tiny(model="narrow", epochs=1)
+    assert tiny(model="narrow", epochs=1, method="lat", weights=first.path).history.lat_loss[0] > 0
+
+
 def test_lat_asks_for_a_trained_model():
     with pytest.raises(rn.InputError, match="Set weights to the folder of an `at` run"):
         tiny(method="lat")

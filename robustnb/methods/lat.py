@@ -76,7 +76,7 @@ class LAT(Base):
             return network.through(self.top, hidden)
 
         with frozen(network.model):
-            hidden = network.through(self.bottom, step.clean).logits
+            hidden = network.through(self.bottom, step.clean, hidden=True).logits
             axes = [axis for axis in range(hidden.ndim) if axis != 1]
             ends = torch.cat([hidden.amin(axes, keepdim=True), hidden.amax(axes, keepdim=True)])
             threat = latent_threat(step.whole(ends), self.eps)

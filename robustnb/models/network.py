@@ -45,6 +45,10 @@ class Output(NamedTuple):
     features: Tensor  # has no columns if the last layer could not be found
 
 
+def _activations(layers: nn.Module, batch: Tensor, layout: Any, _: int) -> Tensor:
+    return at_least_fp32(layers(batch.clone(memory_format=layout if batch.ndim == 4 else None)))
+
+
 class Network:
     """Calls `model`. `example` is a few inputs on the model's device."""
 
@@ -94,22 +98,22 @@ class Network:
     def __call__(self, images: Tensor) -> Output:
         return self.through(self.model, images)
 
-    def through(self, layers: nn.Module, batch: Tensor) -> Output:
-        """Call some of the model's `layers`, in the same way as the whole."""
-        forward: Any = partial(self._forward, layers)
+    def through(self, layers: nn.Module, batch: Tensor, hidden: bool = False) -> Output:
+        """Call some `layers` as the whole is called. With `hidden`, their output has any shape."""
+        forward: Any = partial(self._forward, _activations if hidden else self._logits_of, layers)
         forward = partial(levelled, forward) if self._int8 else forward
         return Output(*(self.group if self.splits else ALONE).sharded(forward, batch))
 
     def _keep_features(self, _: nn.Module, inputs: tuple[Any, ...]) -> None:
         self._features = [inputs[0]]
 
-    def _forward(self, layers: nn.Module, batch: Tensor) -> Output:
+    def _forward(self, call: Callable[..., Tensor], layers: nn.Module, batch: Tensor) -> Output:
         with ExitStack() as stack:
             if self.head is not None:
                 stack.enter_context(self.head.register_forward_pre_hook(self._keep_features))
             if self._low:
                 stack.enter_context(torch.autocast(batch.device.type, self._low))
-            logits = self._logits_of(layers, batch, self.layout, 2)
+            logits = call(layers, batch, self.layout, 2)
         torch.clear_autocast_cache()
         seen, self._features = self._features, []
         features = seen[0].flatten(1)[: len(batch)] if seen else logits[:, :0]
