@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..attacks.objectives import other_classes
 from ..attacks.pgd import Attack
-from .interface import Base, Setup, Step
+from .interface import Base, Step
 from ..runtime.options import option
 
 # %% ../../nbs/lib/methods/bilateral.ipynb #2c2fbe5a
@@ -43,8 +43,9 @@ class Bilateral(Base):
     def defaults(cls, names: tuple[str, ...]) -> dict[str, int]:
         return {"steps": 1}
 
-    def check(self, setup: Setup) -> None:
-        setup.require_hard_labels(self.name)
+    @classmethod
+    def makes_targets(cls, names: tuple[str, ...]) -> bool:
+        return True
 
     def attack(self, step: Step) -> Attack:
         clean = step.setup.network(step.clean).logits

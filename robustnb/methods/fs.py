@@ -48,8 +48,11 @@ class FS(Base):
     def defaults(cls, names: tuple[str, ...]) -> dict[str, int]:
         return {"steps": 1}
 
+    @classmethod
+    def makes_targets(cls, names: tuple[str, ...]) -> bool:
+        return True
+
     def check(self, setup: Setup) -> None:
-        setup.require_hard_labels(self.name)
         if self.smoothing >= (limit := 1 - 1 / setup.classes):
             raise InputError(
                 f"With {setup.classes} classes, fs_smoothing must be below {limit:.3g}, or the "

@@ -57,14 +57,6 @@ class Setup:
     batch_statistics: bool = False  # whether BatchNorm uses those of the attack's own batch
     int8: bool = False  # whether the attack's convolutions are quantised
 
-    def require_hard_labels(self, user: str) -> None:
-        """Refuse soft targets, in the name of a `user` that makes its own."""
-        if self.smoothing or self.mixes:
-            raise InputError(
-                f"{user} makes its own soft targets from each image's one class, so it takes "
-                "neither label_smoothing nor cutmix."
-            )
-
     @property
     def size(self) -> int:
         """The number of training images, for a part that keeps something for each."""
@@ -159,6 +151,11 @@ class Part:
     def defaults(cls, names: tuple[str, ...]) -> Mapping[str, Any]:
         """Parameters whose default changes when this part is in the method `names`."""
         return {}
+
+    @classmethod
+    def makes_targets(cls, names: tuple[str, ...]) -> bool:
+        """Whether it makes its own soft targets there, and so takes no smoothing or mixing."""
+        return False
 
     def check(self, setup: Setup) -> None:
         """Raise `InputError` if the run cannot work. Called before anything is written."""

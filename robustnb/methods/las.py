@@ -70,10 +70,12 @@ class LAS(AddOn):
     def defaults(cls, names: tuple[str, ...]) -> dict[str, int]:
         return {"steps": 4}
 
+    @classmethod
+    def makes_targets(cls, names: tuple[str, ...]) -> bool:
+        return not {"trades", "awp"} & {*names}
+
     def check(self, setup: Setup) -> None:
         helper_network(self.network, setup, 2)
-        if not {"trades", "awp"} & {*setup.names}:
-            setup.require_hard_labels("at+las")
         if isinstance(setup.base, TRADES) and setup.base.beta != TRADES.beta:
             raise InputError("las draws each sample's beta itself, so it takes no trades_beta.")
 

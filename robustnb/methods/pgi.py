@@ -33,8 +33,11 @@ class PGI(Base):
     def defaults(cls, names: tuple[str, ...]) -> dict[str, int]:
         return {"steps": 1}
 
+    @classmethod
+    def makes_targets(cls, names: tuple[str, ...]) -> bool:
+        return True
+
     def check(self, setup: Setup) -> None:
-        setup.require_hard_labels(self.name)
         size, device = 4 * setup.size * setup.train.images[0].numel(), setup.train.labels.device
         require_memory(size, "pgi's starts", "Use nuat or nfgsm, or a lower train_size.", device)
 

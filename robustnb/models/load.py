@@ -101,8 +101,10 @@ def prepare_model(
     inner, example = build_model(model, images, classes, tensors).float(), as_floats(images[:2])
     stored = {"0.mean", "0.std"} <= tensors.keys() and "0.mean" not in inner.state_dict()
     if stored:  # a run's weights, whose statistics are the ones that count
-        if mean != usual[0]:
-            say(f"{weights} brings its own mean and std, which are used.")
+        if [mean, std] != [*usual]:
+            asked = normalised(nn.Identity(), mean or "0", std or "1", channels).state_dict()
+            if not all((tensors[key] == asked[key]).all() for key in asked):
+                say(f"{weights} brings its own mean and std, which are used.")
         mean, std = "0", "1"
     if fine_tune and not all(isinstance(value, Tensor) for value in inner.state_dict().values()):
         raise InputError("A run saves only tensors, and this model has extra state. Use Trainer.")

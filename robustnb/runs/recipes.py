@@ -9,6 +9,7 @@ __all__ = ['Recipe', 'Names', 'SD_TABLE_1', 'paper_recipe', 'modern_recipe']
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..methods.catalogue import parse_method
 from ..training.schedules import drops
 
 # %% ../../nbs/lib/runs/recipes.ipynb #5d4d6965
@@ -156,10 +157,8 @@ def paper_recipe(choice: str, names: Names, dataset: str | None) -> Recipe | Non
 # %% ../../nbs/lib/runs/recipes.ipynb #a385bf3c
 def modern_recipe(given: Mapping[str, Any], dataset: str | None) -> Recipe:
     """The recipe, for the parameters that a user has `given`."""
-    names = given["method"].split("+")
-    own_targets = names[0] in ("fs", "bilateral", "pgi") or (
-        "las" in names and not {"trades", "awp"} & {*names}
-    )
+    names = tuple(given["method"].split("+"))
+    own_targets = any(part.makes_targets(names) for part in parse_method(given["method"]))
     return {
         "model": "wrn-28-10-silu",
         "epochs": 400,

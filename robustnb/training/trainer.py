@@ -153,6 +153,11 @@ class Trainer:
             **{"pretrained": True, **more},
         )
         for part in self.method.parts:
+            if (self.setup.smoothing or self.setup.mixes) and part.makes_targets(self.method.names):
+                raise InputError(
+                    f"{part.name} makes its own soft targets from each image's one class, so it "
+                    "takes neither label_smoothing nor cutmix."
+                )
             with seeded("check"):
                 part.check(self.setup)
         self.generator = stream(settings.seed, "method", 0, device=device)
