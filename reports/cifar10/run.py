@@ -20,7 +20,8 @@ METHODS = (
 )
 SMALL = {"preset": "quick", "model": "narrow", "epochs": 2, "val_size": 500, "device": "cpu"}
 SMALL |= {"attacks": "fast", "eval_size": 1000}
-SMALL_OVERFIT = {"train_size": 2000, "epochs": 30, "val_size": 200}
+SMALL |= {"steps": 2, "batch_size": 128, "shift": 1, "muon_lr": 0, "ema": 0}
+SMALL_OVERFIT = {"train_size": 2000, "epochs": 30, "val_size": 200, "batch_size": 64}
 PAPER = {"preset": "paper", "recipe": "sd", "attacks": "pgd20,autoattack"}
 
 

@@ -14,10 +14,11 @@ from typing import Any
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 import robustnb as rn
 from robustnb.models.build import build_model
+from robustnb.models.networks import Residual
 from robustnb.plots.pages import write_csv
 from robustnb.runs.loop import Loop
 from robustnb.runs.plan import plan
@@ -25,12 +26,8 @@ from robustnb.runtime.randomness import seeded
 
 HERE, DATA = Path(__file__).parent, rn.load_dataset("cifar10")
 START: dict[str, Any] = {"method": "at", "model": "small", "steps": 1, "step_size": "10/255"}
-START |= {"batch_size": 256, "lr": 0.2, "muon_lr": 0.02, "shift": 2, "ema": 0.99, "seed": 9}
-
-
-class Residual(nn.Sequential):
-    def forward(self, x: Tensor) -> Tensor:
-        return x + super().forward(x)
+START |= {"batch_size": 256, "lr": 0.2, "muon_lr": 0.02, "muon_decay": 0.1}
+START |= {"shift": 2, "ema": 0.99, "seed": 9}
 
 
 def shaped(shape: str) -> nn.Module:
@@ -56,8 +53,8 @@ def shaped(shape: str) -> nn.Module:
 
 def train_for(loop: Loop, seconds: float, early: dict[str, str]) -> float:
     """Train until the time is up, and return the epochs. `early` holds for its first half."""
-    began, trainer = time.perf_counter(), loop.trainer
     loop.prepare()
+    began, trainer = time.perf_counter(), loop.trainer
     late = first = trainer.setup
     if "steps" in early:
         first = replace(late, steps=int(early["steps"]), step_size=10 / 255)
@@ -77,20 +74,24 @@ def train_for(loop: Loop, seconds: float, early: dict[str, str]) -> float:
     return trainer.steps_taken / len(loop.source)
 
 
+def scores(loop: Loop) -> dict[str, float]:
+    """Accuracy in percent on the validation images: clean, and under PGD-20 on the margin."""
+    with loop.average.in_place():
+        found = rn.evaluate(loop.model.eval(), *loop.validation, attacks="cw").accuracy
+    return {"clean": 100 * found["clean"], "robust": 100 * found["cw"]}
+
+
 def trial(seconds: float, changes: dict[str, str]) -> dict[str, float]:
-    """Train `START` with some `changes`, and attack the margin on the validation images."""
+    """What `START` reaches with some `changes`."""
     early = {k[6:]: changes.pop(k) for k in [*changes] if k.startswith("early_")}
     given = START | changes
-    if given["steps"] != 1 and "step_size" not in changes:
+    if given["steps"] != 1:
         del given["step_size"]
     if "/" in given["model"]:
         with seeded(given["seed"], "weights"):
             given["model"] = shaped(given["model"])
     loop = plan(dataset=DATA, preset="fast", val_size=2500, **given).loop
-    epochs = train_for(loop, seconds, early)
-    with loop.average.in_place():
-        found = rn.evaluate(loop.model.eval(), *loop.validation, attacks="cw").accuracy
-    return {"epochs": epochs, "clean": 100 * found["clean"], "robust": 100 * found["cw"]}
+    return {"epochs": train_for(loop, seconds, early), **scores(loop)}
 
 
 if __name__ == "__main__":

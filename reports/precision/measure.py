@@ -25,6 +25,7 @@ KINDS: dict[str, dict[str, Any]] = {
 }
 RECIPE: dict[str, Any] = {"dataset": "cifar10", "preset": "quick", "device": "cpu", "val_size": 256}
 SMALL = RECIPE | {"steps": 7, "epochs": 2, "muon_lr": 0.02, "attacks": "cw"}
+SMALL |= {"batch_size": 128, "shift": 1, "muon_decay": 0.1, "ema": 0}
 RESNET = RECIPE | {"model": "preactresnet18", "steps": 1, "epochs": 1, "train_size": 12_000}
 RESNET |= {"muon_lr": 0.01, "precision": "bf16", "val_size": 32, "attacks": "none"}
 

@@ -56,6 +56,7 @@ def _loops(settings: BenchmarkSettings, scratch: str) -> dict[str, Loop]:
     noise = cache(_noise)
     shared |= {"dataset": noise(max(5000, settings.batch_size, *sizes)), "preset": "quick"}
     shared |= {"val_size": 10, "shift": 4, "flip": True, "lr": 0.01, "run_dir": f"{scratch}/run"}
+    shared |= {"muon_lr": 0, "ema": 0}  # SGD alone, as the peers have
     variants: dict[str, dict[str, Any]] = {"at": {}}
     variants |= {c.label: c.parameters for c in configurations(settings.methods, None, {})}
     variants |= {f"at, batches of {size}": {"batch_size": size} for size in sizes}

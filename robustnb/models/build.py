@@ -36,6 +36,7 @@ NETWORKS: dict[str, Callable[[Sequence[int], int], nn.Sequential]] = {
     "small": small,
     "narrow": partial(small, base=32),
     "medium": partial(small, base=128),
+    "residual": partial(small, base=96, blocks=2),
     "mlp": mlp,
     "preactresnet18": preactresnet18,
     "preactresnet18-silu": partial(preactresnet18, act=nn.SiLU),

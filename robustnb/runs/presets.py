@@ -28,17 +28,38 @@ from ..runtime.errors import InputError
 
 # %% ../../nbs/lib/runs/presets.ipynb #144f0732
 PRESETS = {
-    "quick": "A small network and a two-step attack: minutes on a CPU.",
-    "fast": "One attack step and the Muon optimiser: the furthest in a fixed time.",
+    "quick": "A small network and a short attack: about ten minutes on a CPU.",
+    "fast": "The recipe that got furthest in a fixed time: about an hour on a CPU.",
     "paper": "The recipe of the method's paper: hours or days on a GPU.",
     "modern": "Wang et al.'s recipe, with SiLU, label smoothing and EMA: days on a GPU.",
     "finetune": "Harden a pretrained model on your own images.",
 }
 
 
+_SMALL = ("small", "narrow", "medium", "residual")
+
+
 def _epochs(images_seen: int, count: int, data: Dataset) -> int:
     work = count * max(1, math.prod(data.train_images.shape[2:] or [1]) / 32**2)
     return min(30, max(2, round(images_seen / work)))
+
+
+def _searched(given: Mapping[str, Any], data: Dataset, name: str | None, epochs: int) -> Recipe:
+    """What the search found, if the data, the threat and the network are like its own."""
+    many = given.get("train_size", len(data.train_labels)) >= 5000
+    photographs = many and data.bounded and data.train_images.shape[1] == 3 and name != "svhn"
+    mild = given.get("norm", "linf") == "linf" and given.get("eps", 0) <= 8 / 255
+    if not (photographs and mild and given.get("model", "small") in _SMALL) or "weights" in given:
+        return {}
+    short = given.get("epochs", epochs) <= 10
+    return {
+        "steps": 1 if given["method"].split("+")[0] == "at" else 2,
+        "batch_size": 256,
+        "muon_lr": given.get("lr", Settings.lr) / 5,
+        "muon_decay": 0.03 if short else 0.1,
+        "shift": 0 if short else 1,
+        "ema": 0.995 if short else 0.998,
+    }
 
 
 def _quick(given: Mapping[str, Any], data: Dataset, name: str | None) -> Recipe:
@@ -48,7 +69,7 @@ def _quick(given: Mapping[str, Any], data: Dataset, name: str | None) -> Recipe:
     values["flip"] = name in ("cifar10", "cifar100", "tiny-imagenet")
     if name == "digits":
         values |= {"epochs": 10, "lr": 0.1, "augment": False, "attacks": "pgd20,fast"}
-    if name == "svhn" or given.get("model", "small") not in ("small", "narrow", "medium"):
+    if name == "svhn" or given.get("model", "small") not in _SMALL:
         # Under 32 images a batch, torchvision's ResNet-18 diverges at 0.05.
         values["lr"] = 0.05 if given.get("batch_size", values["batch_size"]) >= 32 else 0.01
     if "weights" in given:
@@ -61,7 +82,7 @@ def _quick(given: Mapping[str, Any], data: Dataset, name: str | None) -> Recipe:
             "attacks": "pgd20",
             "tart_tangent": "exact",
         }
-    return values
+    return values | _searched(given, data, name, values["epochs"])
 
 # %% ../../nbs/lib/runs/presets.ipynb #242b6fe3
 def _fast(given: Mapping[str, Any], data: Dataset, name: str | None, cuda: bool) -> Recipe:
@@ -71,7 +92,10 @@ def _fast(given: Mapping[str, Any], data: Dataset, name: str | None, cuda: bool)
         values |= {"epochs": _epochs(1_000_000, count, data), "batch_size": 256, "shift": 2}
         if cuda:
             values |= {"model": "preactresnet18", "steps": 2, "batch_size": 512, "shift": 4}
+            values |= {"muon_decay": 0.1, "ema": 0.998}
             values |= {"epochs": _epochs(1_500_000, count, data), "autoattack_size": 500}
+        elif found := _searched(given, data, name, values["epochs"]):
+            values |= found | {"model": "residual"}
     return values
 
 # %% ../../nbs/lib/runs/presets.ipynb #ab7feec6
@@ -159,7 +183,8 @@ def resolve(given: Mapping[str, Any], data: Dataset) -> dict[str, Any]:
     if (norm := given.get("norm", "linf")) != "linf" or "eps" not in values:
         values["eps"] = default_eps(norm, standard_name(given.get("dataset", "digits")))
     chosen = settings_in(values := {**values, **given})
-    if (chosen.preset, chosen.steps, chosen.step_size) == ("fast", 1, None):
+    presets_step = preset.get("steps") == chosen.steps == 1 and "steps" not in by_parts
+    if presets_step and chosen.preset != "paper" and chosen.step_size is None:
         chosen = replace(chosen, step_size=1.25 * chosen.eps)
     found: dict[str, Any] = asdict(chosen) | {
         "step_size": chosen.attack_step(),

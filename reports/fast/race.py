@@ -1,0 +1,89 @@
+"""Robust accuracy against training time, for the plain loop and for us. It fills README.md.
+
+Usage: python reports/fast/race.py [LABEL ...] runs those rows; with none, it only draws.
+"""
+
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from plain import train_plainly
+
+import robustnb as rn
+from robustnb.data.dataset import split
+from robustnb.models.build import build_model
+from robustnb.plots.pages import fill_in, markdown_table, write_csv, write_figures
+from robustnb.plots.style import looks, panels
+
+HERE, DATA = Path(__file__).parent, rn.load_dataset("cifar10")
+PLAIN = {"plain loop, 8 minutes": 8, "plain loop, an hour": 60}
+OURS: dict[str, dict[str, Any]] = {
+    "at, 3 epochs": {"preset": "quick", "epochs": 3},
+    "at, quick": {"preset": "quick"},
+    "nfgsm, quick": {"preset": "quick", "method": "nfgsm"},
+    "nuat, 3 epochs": {"preset": "quick", "method": "nuat", "epochs": 3},
+    "pgi, 3 epochs": {"preset": "quick", "method": "pgi", "epochs": 3},
+}
+AUTOATTACK = {"nfgsm, quick": 200, "nuat, 3 epochs": 200, "pgi, 3 epochs": 200}
+
+
+def plain(minutes: int) -> tuple[torch.nn.Module, dict[str, float]]:
+    """The plain loop's model, which is kept in runs/ as ours are."""
+    if not (file := Path(f"runs/plain-{minutes}.pt")).exists():
+        model, epochs = train_plainly(split(DATA, None, 1000, 0).train, 60 * minutes, seed=0)
+        torch.save({"epochs": epochs, "weights": model.state_dict()}, file)
+    stored, model = torch.load(file), build_model("small", DATA.train_images, 10)
+    model.load_state_dict(stored["weights"])
+    return model.eval(), {"epochs": stored["epochs"], "minutes": minutes}
+
+
+def ours(parameters: dict[str, Any]) -> tuple[torch.nn.Module, dict[str, float]]:
+    """The best checkpoint. Its minutes include set-up, validation and saving."""
+    began, epochs = time.perf_counter(), []
+    callbacks = [lambda row, _: epochs.append(row["epoch"])]
+    run = rn.train(dataset=DATA, attacks="none", device="cpu", callbacks=callbacks, **parameters)
+    if len(epochs) != run.settings.epochs:
+        sys.exit(f"The time of a resumed run is not known. Remove {run.path}.")
+    return run.model, {"epochs": len(epochs), "minutes": (time.perf_counter() - began) / 60}
+
+
+def scores(model: torch.nn.Module, slow: int | None) -> dict[str, float]:
+    """Test accuracies in percent, with AutoAttack on `slow` images."""
+    attacks = "fast,autoattack" if slow else "fast"
+    found = rn.evaluate(model, *DATA.test, attacks=attacks, eval_size=1000, autoattack_size=slow)
+    kept = {"clean": "clean_all", "fast": "fast"} | ({"autoattack": "autoattack"} if slow else {})
+    return {name: 100 * found.accuracy[key] for name, key in kept.items()} | {"n": slow}
+
+
+def report(table: pd.DataFrame) -> None:
+    """The table and the plot."""
+    table = table.set_index("label").reindex([*PLAIN, *OURS]).dropna(how="all")
+    lines = table.groupby(table.index.str.split(",").str[0], sort=False)
+    with panels(1, size=(6, 3.6)) as (figure, (axes,)):
+        for name, look in looks(lines.groups).items():
+            rows = lines.get_group(name).sort_values("minutes")
+            axes.plot(rows.minutes * rows.cores, rows.fast, **look)
+        axes.set(xscale="log", xlabel="minutes of training, times the cores")
+        axes.set(ylabel="test accuracy under the fast attack (%)")
+        axes.set_xticks(ticks := [2, 4, 8, 15, 30, 60, 120], map(str, ticks))
+        axes.legend()
+    counts = table.n.map(" (n = {:.0f})".format)
+    table["autoattack"] = table.autoattack.map("{:.1f}".format, na_action="ignore") + counts
+    shown = table[["cores", "epochs", "minutes", "clean", "fast", "autoattack"]]
+    plot = write_figures(HERE, {"race": figure})
+    text = markdown_table(shown.astype({"cores": int}), ".1f")
+    fill_in(HERE / "README.md", {"race": f"{plot}\n\n{text}"})
+
+
+if __name__ == "__main__":
+    for label in sys.argv[1:]:
+        model, row = plain(PLAIN[label]) if label in PLAIN else ours(OURS[label])
+        row |= {"cores": torch.get_num_threads(), **scores(model, AUTOATTACK.get(label))}
+        table = pd.read_csv(file) if (file := HERE / "race.csv").exists() else None
+        table = pd.concat([table, pd.DataFrame([{"label": label, **row}])])
+        write_csv(file, table.drop_duplicates("label", keep="last").round(2))
+    if not sys.argv[1:]:
+        report(pd.read_csv(HERE / "race.csv"))
