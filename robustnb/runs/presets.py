@@ -48,7 +48,8 @@ def _searched(given: Mapping[str, Any], data: Dataset, name: str | None, epochs:
     """What the search found, if the data, the threat and the network are like its own."""
     many = given.get("train_size", len(data.train_labels)) >= 5000
     photographs = many and data.bounded and data.train_images.shape[1] == 3 and name != "svhn"
-    mild = given.get("norm", "linf") == "linf" and given.get("eps", 0) <= 8 / 255
+    eps = given.get("eval_eps", given.get("eps", 0))  # so that a study has one recipe
+    mild = given.get("norm", "linf") == "linf" and eps <= 8 / 255
     if not (photographs and mild and given.get("model", "small") in _SMALL) or "weights" in given:
         return {}
     short = given.get("epochs", epochs) <= 10
