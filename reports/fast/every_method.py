@@ -11,7 +11,7 @@ from robustnb.methods.catalogue import BUILT_IN
 from robustnb.plots.pages import write_csv
 from robustnb.runs.plan import plan
 
-SECONDS, FILE = 30, HERE / "every_method.csv"
+SECONDS, FILE = 20, HERE / "every_method.csv"
 METHODS = [part.name if issubclass(part, rn.Base) else f"at+{part.name}" for part in BUILT_IN]
 METHODS.remove("lat")  # which starts from weights, and so keeps SGD
 

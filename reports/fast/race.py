@@ -19,15 +19,17 @@ from robustnb.plots.pages import fill_in, markdown_table, write_csv, write_figur
 from robustnb.plots.style import looks, panels
 
 HERE, DATA = Path(__file__).parent, rn.load_dataset("cifar10")
-PLAIN = {"plain loop, 8 minutes": 8, "plain loop, an hour": 60}
+PLAIN = {"plain loop, 5 minutes": 5, "plain loop, an hour": 60}
 OURS: dict[str, dict[str, Any]] = {
     "at, 3 epochs": {"preset": "quick", "epochs": 3},
     "at, quick": {"preset": "quick"},
     "nfgsm, quick": {"preset": "quick", "method": "nfgsm"},
-    "nuat, 3 epochs": {"preset": "quick", "method": "nuat", "epochs": 3},
-    "pgi, 3 epochs": {"preset": "quick", "method": "pgi", "epochs": 3},
+    "nfgsm, an hour": {"preset": "fast", "method": "nfgsm", "label_smoothing": 0.2, "epochs": 45},
+    "nuat, 2 epochs": {"preset": "quick", "method": "nuat", "epochs": 2},
+    "pgi, 2 epochs": {"preset": "quick", "method": "pgi", "epochs": 2},
 }
-AUTOATTACK = {"nfgsm, quick": 200, "nuat, 3 epochs": 200, "pgi, 3 epochs": 200}
+AUTOATTACK = {"nfgsm, quick": 200, "nfgsm, an hour": 500}
+AUTOATTACK |= {"nuat, 2 epochs": 128, "pgi, 2 epochs": 128}
 
 
 def plain(minutes: int) -> tuple[torch.nn.Module, dict[str, float]]:
@@ -80,8 +82,10 @@ def report(table: pd.DataFrame) -> None:
 
 if __name__ == "__main__":
     for label in sys.argv[1:]:
+        torch.set_num_threads(cores := 2 if label == "nfgsm, an hour" else 1)
         model, row = plain(PLAIN[label]) if label in PLAIN else ours(OURS[label])
-        row |= {"cores": torch.get_num_threads(), **scores(model, AUTOATTACK.get(label))}
+        torch.set_num_threads(1)
+        row |= {"cores": cores, **scores(model, AUTOATTACK.get(label))}
         table = pd.read_csv(file) if (file := HERE / "race.csv").exists() else None
         table = pd.concat([table, pd.DataFrame([{"label": label, **row}])])
         write_csv(file, table.drop_duplicates("label", keep="last").round(2))

@@ -29,7 +29,7 @@ from ..runtime.errors import InputError
 # %% ../../nbs/lib/runs/presets.ipynb #144f0732
 PRESETS = {
     "quick": "A small network and a short attack: about ten minutes on a CPU.",
-    "fast": "The recipe that got furthest in a fixed time: about an hour on a CPU.",
+    "fast": "The recipe that got furthest in a fixed time: about half an hour on a CPU.",
     "paper": "The recipe of the method's paper: hours or days on a GPU.",
     "modern": "Wang et al.'s recipe, with SiLU, label smoothing and EMA: days on a GPU.",
     "finetune": "Harden a pretrained model on your own images.",
@@ -56,9 +56,9 @@ def _searched(given: Mapping[str, Any], data: Dataset, name: str | None, epochs:
     return {
         "steps": 1 if given["method"].split("+")[0] == "at" else 2,
         "batch_size": 256,
-        "muon_lr": given.get("lr", Settings.lr) / 5,
+        "muon_lr": given.get("lr", Settings.lr) / (5 if short else 10),
         "muon_decay": 0.03 if short else 0.1,
-        "shift": 0 if short else 1,
+        "shift": 0 if short else 2,
         "ema": 0.995 if short else 0.998,
     }
 
