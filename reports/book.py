@@ -27,7 +27,7 @@ PARAMETERS: dict[str, dict[str, object]] = {
     "10": {"dataset": "cifar10"},
     "11": {"dataset": "cifar10", "base": "trades"},
     "21": ANALYSED,
-    "22": {"epochs": 3, "attacks": "pgd20,cw"},
+    "22": {"epochs": 3, "attacks": "pgd20,cw", "curve": "0.025,0.05,0.15"},
     "30": ANALYSED,
     "40": {"model": "small", "rounds": 5},
 }

@@ -102,6 +102,34 @@ def test_a_baseline_is_what_all_others_are_compared_with():
     assert {"method", "lr"} <= {*runs} and "epochs" not in runs
 
 
+def test_a_method_is_tested_against_its_bases_curve(monkeypatch):
+    methods = "at,slow=at[eps=0.3;eval_eps=0.2;lr=0.01],at+sd,at+tart"
+    study = rn.compare(methods, "0,1", curve="0.05,0.2", eps=0.2, step_size=0.12, **SMALL)
+    assert study.curves() == {
+        "at": ["at, eps=0.05", "at"],
+        "slow": ["slow, eps=0.05", "slow, eps=0.2", "slow"],
+    }
+    weak = study.finished["at, eps=0.05", 0].settings
+    assert (weak.eps, weak.step_size, weak.eval_eps) == pytest.approx((0.05, 0.03, 0.2))
+
+    points = {  # each seed's clean and worst-case accuracy
+        "at": [(0.6, 0.4), (0.5, 0.4)],
+        "at, eps=0.05": [(0.8, 0.2), (0.9, 0.2)],
+        "at+sd": [(0.7, 0.31), (0.6, 0.38)],  # 1 and 3 points above the lines
+        "at+tart": [(0.81, 0.3), (0.7, 0.3)],
+    }
+    runs = study.runs
+    for label, own in points.items():
+        runs.loc[runs.label == label, ["clean", "worst"]] = own
+    monkeypatch.setattr(type(study), "runs", runs)
+    found, expected = study.against_curves(), stats.ttest_1samp([1, 3], 0)
+    assert [*found.loc["at+sd", ["difference", "low", "high"]]] == pytest.approx(
+        [2, *expected.confidence_interval()]
+    )
+    assert found.verdict["at+tart"].startswith("past an end") and len(found) == 2
+    assert "## Against the base's curve" in (study.path / "README.md").read_text()
+
+
 def test_a_run_that_another_worker_holds_is_passed_over():
     with plan(**SMALL, seed=1).folder.claimed():
         assert rn.compare("at", "0,1", **SMALL).missing == {("at", 1): "not finished"}
@@ -117,6 +145,9 @@ def test_a_run_that_another_worker_holds_is_passed_over():
         ({"methods": "at,at"}, "different label"),
         ({"sweep": "sd_lamda=1,2"}, "Did you mean 'sd_lambda'"),
         ({"sweep": "sd_gamma=0.5,7"}, "sd_gamma cannot be"),
+        ({"curve": "4/255,wide"}, "eps cannot be"),
+        ({"curve": 4}, "Did you mean 4/255"),
+        ({"curve": "0.05", "sweep": "lr=0.1,0.2"}, "has no curve"),
         ({"seed": 3}, "sets seed itself"),
     ],
 )

@@ -28,6 +28,7 @@ from ..runtime.fingerprints import fingerprint
 from ..runtime.group import ALONE
 from ..runtime.options import comma_list, count_of, option
 from ..runtime.progress import say
+from .curve import Epsilons, with_curves
 from .grid import Configuration, Methods, Sweep, configurations
 from .study import Study
 
@@ -44,6 +45,9 @@ class StudySettings:
     study_dir: str | None = option(None, "Where the report goes. Unset: runs/study-HASH.")
     baseline: str | None = option(
         None, "The label that all others are compared with. Unset: each method's own base."
+    )
+    curve: str | None = option(
+        None, "Also train each base at these comma-separated epsilons, and test against that curve."
     )
 
 # %% ../../nbs/lib/studies/compare.ipynb #5875f97b
@@ -112,6 +116,7 @@ def compare(
     study_dir: str | Path | None = None,
     *,
     baseline: str | None = None,
+    curve: Epsilons = None,
     callbacks: Sequence[Callback] = (),
     **common: Any,
 ) -> Study:
@@ -124,8 +129,11 @@ def compare(
     if baseline is not None and (baseline := str(baseline).strip()) not in [c.label for c in grid]:
         raise unknown(baseline, (c.label for c in grid), "baseline")
     require_own_report(study_dir, "study")
-    jobs = {(c.label, seed): c.parameters | {"seed": seed} for seed in numbers for c in grid}
     read, callbacks = cache(load_dataset), checked_callbacks(callbacks)
+    grid = with_curves(
+        grid, curve, baseline, lambda c: plan(read, **c.parameters).folder.config["settings"]
+    )
+    jobs = {(c.label, seed): c.parameters | {"seed": seed} for seed in numbers for c in grid}
     folders, todo, reasons = {}, [], dict[Key, str]()
     for key, job in jobs.items():
         try:

@@ -92,7 +92,9 @@ def configurations(
         if name in all_parameters():
             raise InputError(f"{name} belongs to none of the methods in this study.")
         raise unknown(
-            name, [*all_parameters(), "methods", "seeds", "sweep", "study_dir"], "parameter"
+            name,
+            [*all_parameters(), "methods", "seeds", "sweep", "curve", "study_dir"],
+            "parameter",
         )
     if not found or len({c.label for c in found}) < len(found):
         raise InputError("A study needs at least one method, and a different label for each.")

@@ -7,7 +7,7 @@ __all__ = ['latex_table', 'plot_tradeoff', 'plot_differences', 'plot_sensitivity
            'write_study']
 
 # %% ../../nbs/lib/studies/report.ipynb #490ad395
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import pandas as pd
 import seaborn as sns
@@ -51,11 +51,16 @@ def latex_table(table: pd.DataFrame) -> str:
     return latex
 
 # %% ../../nbs/lib/studies/report.ipynb #c20348eb
-def plot_tradeoff(runs: pd.DataFrame, bases: Mapping[str, str]) -> Figure:
-    """Clean against worst-case accuracy, from runs.csv, with a line from each label's base."""
+def plot_tradeoff(
+    runs: pd.DataFrame, bases: Mapping[str, str], curves: Iterable[list[str]] = ()
+) -> Figure:
+    """Clean against worst-case accuracy, from runs.csv. Lines join each curve, and each base."""
     groups = (100 * runs.set_index("label")[["clean", "worst"]]).groupby("label", sort=False)
     means, stds = groups.mean(), groups.std()
     with panels(1, size=(6.4, 4.4)) as (figure, (axes,)):
+        for number, labels in enumerate(curves):
+            name = None if number else "a base at other epsilons"
+            axes.plot(*means.loc[labels].T.to_numpy(), color=GREY, lw=1.4, label=name)
         for number, (label, look) in enumerate(looks(means.index).items(), 1):
             x, y = means.loc[label]
             if bases.get(label) in means.index:
@@ -70,7 +75,8 @@ def plot_tradeoff(runs: pd.DataFrame, bases: Mapping[str, str]) -> Figure:
         axes.set_title("Mean and std over the seeds. Dotted: from a method's base")
         limits = {"xlim": axes.get_xlim(), "ylim": axes.get_ylim()}
         side = max(high - low for low, high in limits.values())
-        tops = {name: min(100.5, (low + high + side) / 2) for name, (low, high) in limits.items()}
+        tops = {name: max(side - 0.5, (sum(ends) + side) / 2) for name, ends in limits.items()}
+        tops = {name: min(100.5, top) for name, top in tops.items()}
         axes.set(aspect=1, **{name: (top - side, top) for name, top in tops.items()})
         figure.legend(loc="outside right upper")
     return figure
@@ -129,7 +135,9 @@ def study_figures(study: Study) -> dict[str, Figure]:
     bases = dict(differences.base.items()) if len(differences) else {}
     if swept:
         return {f"sensitivity-{name}": plot_sensitivity(study, name) for name in swept}
-    figures = {"tradeoff": plot_tradeoff(study.runs, bases)} if "worst" in study.measures else {}
+    figures = {}
+    if "worst" in study.measures:
+        figures["tradeoff"] = plot_tradeoff(study.runs, bases, study.curves().values())
     return figures | ({"differences": plot_differences(differences)} if len(differences) else {})
 
 # %% ../../nbs/lib/studies/report.ipynb #3c0c5697
@@ -172,6 +180,14 @@ def _on_test(study: Study) -> list[str]:
             "Differences in points, paired by seed, with a 95% interval from low to high. p is "
             "from a paired t-test, and p_holm is corrected for all the rows here. d is Cohen's.",
             differences_table(differences),
+        ]
+    if len(above := study.against_curves()):
+        sections += [
+            "## Against the base's curve",
+            "Worst-case accuracy, minus what the base has at the same clean accuracy when its "
+            "training epsilon is varied. A method that is not higher here does no more than a "
+            "change of epsilon.",
+            differences_table(above),
         ]
     for own, base, apart in (pair for pair in study.pairs() if pair[2]):
         tested = "is tested" if study.baseline else "is not tested"
