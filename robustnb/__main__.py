@@ -79,6 +79,7 @@ def _list() -> None:
     methods = {("+" if issubclass(p, AddOn) else "") + n: p.__doc__ for n, p in PARTS.items()}
     models = {name: getattr(make, "func", make).__doc__ for name, make in NETWORKS.items()}
     models |= {"narrow": "small, half as wide.", "medium": "small, twice as wide."}
+    models |= {"residual": "small, 1.5 times as wide, with two residual layers."}
     models |= {"preactresnet18-silu": "preactresnet18 with SiLU."} | FAMILIES
     kinds: dict[str, Any] = {
         "Methods": methods,

@@ -38,7 +38,7 @@ def test_quick_takes_one_long_step_and_muon(given):
 )
 def test_quick_keeps_sgd_outside_the_searchs_range(given):
     found = resolved(**given)
-    assert (found["steps"], found["muon_lr"], found["ema"]) == (2, 0, 0)
+    assert (found["steps"], found["muon_lr"], found["ema"]) == (2, 0, None)
 
 
 def test_a_long_run_is_regularised():

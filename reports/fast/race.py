@@ -24,11 +24,11 @@ OURS: dict[str, dict[str, Any]] = {
     "at, 3 epochs": {"preset": "quick", "epochs": 3},
     "at, quick": {"preset": "quick"},
     "nfgsm, quick": {"preset": "quick", "method": "nfgsm"},
-    "nfgsm, an hour": {"preset": "fast", "method": "nfgsm", "label_smoothing": 0.2, "epochs": 45},
+    "nfgsm, an hour": {"preset": "fast", "method": "nfgsm", "label_smoothing": 0.2, "epochs": 32},
     "nuat, 2 epochs": {"preset": "quick", "method": "nuat", "epochs": 2},
     "pgi, 2 epochs": {"preset": "quick", "method": "pgi", "epochs": 2},
 }
-AUTOATTACK = {"nfgsm, quick": 200, "nfgsm, an hour": 500}
+AUTOATTACK = {"nfgsm, quick": 128, "nfgsm, an hour": 500}
 AUTOATTACK |= {"nuat, 2 epochs": 128, "pgi, 2 epochs": 128}
 
 
@@ -43,13 +43,14 @@ def plain(minutes: int) -> tuple[torch.nn.Module, dict[str, float]]:
 
 
 def ours(parameters: dict[str, Any]) -> tuple[torch.nn.Module, dict[str, float]]:
-    """The best checkpoint. Its minutes include set-up, validation and saving."""
+    """The last checkpoint, as for the plain loop. Our minutes include validation and saving."""
     began, epochs = time.perf_counter(), []
     callbacks = [lambda row, _: epochs.append(row["epoch"])]
     run = rn.train(dataset=DATA, attacks="none", device="cpu", callbacks=callbacks, **parameters)
     if len(epochs) != run.settings.epochs:
         sys.exit(f"The time of a resumed run is not known. Remove {run.path}.")
-    return run.model, {"epochs": len(epochs), "minutes": (time.perf_counter() - began) / 60}
+    minutes = (time.perf_counter() - began) / 60
+    return run.checkpoint("last"), {"epochs": len(epochs), "minutes": minutes}
 
 
 def scores(model: torch.nn.Module, slow: int | None) -> dict[str, float]:
@@ -67,25 +68,24 @@ def report(table: pd.DataFrame) -> None:
     with panels(1, size=(6, 3.6)) as (figure, (axes,)):
         for name, look in looks(lines.groups).items():
             rows = lines.get_group(name).sort_values("minutes")
-            axes.plot(rows.minutes * rows.cores, rows.fast, **look)
-        axes.set(xscale="log", xlabel="minutes of training, times the cores")
+            axes.plot(rows.minutes, rows.fast, **look)
+        axes.set(xscale="log", xlabel="minutes of training on one core")
         axes.set(ylabel="test accuracy under the fast attack (%)")
-        axes.set_xticks(ticks := [2, 4, 8, 15, 30, 60, 120], map(str, ticks))
+        axes.set_xticks(ticks := [2, 4, 8, 15, 30, 60], map(str, ticks))
         axes.legend()
     counts = table.n.map(" (n = {:.0f})".format)
     table["autoattack"] = table.autoattack.map("{:.1f}".format, na_action="ignore") + counts
-    shown = table[["cores", "epochs", "minutes", "clean", "fast", "autoattack"]]
+    shown = table[["epochs", "minutes", "clean", "fast", "autoattack"]]
     plot = write_figures(HERE, {"race": figure})
-    text = markdown_table(shown.astype({"cores": int}), ".1f")
+    text = markdown_table(shown, ".1f")
     fill_in(HERE / "README.md", {"race": f"{plot}\n\n{text}"})
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     for label in sys.argv[1:]:
-        torch.set_num_threads(cores := 2 if label == "nfgsm, an hour" else 1)
         model, row = plain(PLAIN[label]) if label in PLAIN else ours(OURS[label])
-        torch.set_num_threads(1)
-        row |= {"cores": cores, **scores(model, AUTOATTACK.get(label))}
+        row |= scores(model, AUTOATTACK.get(label))
         table = pd.read_csv(file) if (file := HERE / "race.csv").exists() else None
         table = pd.concat([table, pd.DataFrame([{"label": label, **row}])])
         write_csv(file, table.drop_duplicates("label", keep="last").round(2))
