@@ -38,7 +38,7 @@ class Residual(nn.Sequential):
     """Layers whose output is added to their input."""
 
     def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = x + super().forward(x)
+        result: Tensor = x + super().forward(x)  # type: ignore[no-untyped-call]
         return result
 
 
