@@ -23,7 +23,6 @@ PLAIN = {"plain loop, 5 minutes": 5, "plain loop, an hour": 60}
 OURS: dict[str, dict[str, Any]] = {
     "at, 3 epochs": {"preset": "quick", "epochs": 3},
     "at, quick": {"preset": "quick"},
-    "at, fast": {"preset": "fast"},
     "nfgsm, quick": {"preset": "quick", "method": "nfgsm"},
     "nfgsm, an hour": {"preset": "fast", "method": "nfgsm", "label_smoothing": 0.2, "epochs": 32},
     "nuat, 2 epochs": {"preset": "quick", "method": "nuat", "epochs": 2},
