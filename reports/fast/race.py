@@ -72,6 +72,7 @@ def report(table: pd.DataFrame) -> None:
         axes.set(xscale="log", xlabel="minutes of training on one core")
         axes.set(ylabel="test accuracy under the fast attack (%)")
         axes.set_xticks(ticks := [2, 4, 8, 15, 30, 60], map(str, ticks))
+        axes.minorticks_off()
         axes.legend()
     counts = table.n.map(" (n = {:.0f})".format)
     table["autoattack"] = table.autoattack.map("{:.1f}".format, na_action="ignore") + counts
