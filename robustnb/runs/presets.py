@@ -29,7 +29,7 @@ from ..runtime.errors import InputError
 # %% ../../nbs/lib/runs/presets.ipynb #144f0732
 PRESETS = {
     "quick": "A small network and a short attack: about ten minutes on a CPU.",
-    "fast": "The recipe that got furthest in a fixed time: about 40 minutes on a CPU.",
+    "fast": "A longer run with Muon: about 40 minutes on a CPU, by estimate.",
     "paper": "The recipe of the method's paper: hours or days on a GPU.",
     "modern": "Wang et al.'s recipe, with SiLU, label smoothing and EMA: days on a GPU.",
     "finetune": "Harden a pretrained model on your own images.",

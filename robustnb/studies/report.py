@@ -185,8 +185,8 @@ def _on_test(study: Study) -> list[str]:
         sections += [
             "## Against the base's curve",
             "Worst-case accuracy, minus what the base has at the same clean accuracy when its "
-            "training epsilon is varied. A method that is not higher here does no more than a "
-            "change of epsilon.",
+            "training epsilon is varied. A method that is not higher here has not been shown to "
+            "do more than a change of epsilon.",
             differences_table(above),
         ]
     for own, base, apart in (pair for pair in study.pairs() if pair[2]):
