@@ -20,15 +20,18 @@ from robustnb.plots.style import looks, panels
 
 HERE, DATA = Path(__file__).parent, rn.load_dataset("cifar10")
 PLAIN = {"plain loop, 5 minutes": 5, "plain loop, an hour": 60}
+LONG = {"preset": "fast", "method": "nfgsm", "label_smoothing": 0.2}
 OURS: dict[str, dict[str, Any]] = {
     "at, 3 epochs": {"preset": "quick", "epochs": 3},
     "at, quick": {"preset": "quick"},
     "nfgsm, quick": {"preset": "quick", "method": "nfgsm"},
-    "nfgsm, an hour": {"preset": "fast", "method": "nfgsm", "label_smoothing": 0.2, "epochs": 32},
+    "nfgsm, 32 epochs": LONG | {"epochs": 32},
+    "nfgsm, an hour": LONG | {"epochs": 44, "shift": 3, "attack_batchnorm": "batch"},
     "nuat, 2 epochs": {"preset": "quick", "method": "nuat", "epochs": 2},
     "pgi, 2 epochs": {"preset": "quick", "method": "pgi", "epochs": 2},
 }
-AUTOATTACK = {"nfgsm, quick": 128, "nfgsm, an hour": 500}
+CORES = {"nfgsm, an hour": 2}  # the other rows have one
+AUTOATTACK = {"nfgsm, quick": 128, "nfgsm, 32 epochs": 500, "nfgsm, an hour": 500}
 AUTOATTACK |= {"nuat, 2 epochs": 128, "pgi, 2 epochs": 128}
 
 
@@ -64,27 +67,28 @@ def scores(model: torch.nn.Module, slow: int | None) -> dict[str, float]:
 def report(table: pd.DataFrame) -> None:
     """The table and the plot."""
     table = table.set_index("label").reindex([*PLAIN, *OURS]).dropna(how="all")
+    table["cores"] = [CORES.get(label, 1) for label in table.index]
     lines = table.groupby(table.index.str.split(",").str[0], sort=False)
     with panels(1, size=(6, 3.6)) as (figure, (axes,)):
         for name, look in looks(lines.groups).items():
-            rows = lines.get_group(name).sort_values("minutes")
-            axes.plot(rows.minutes, rows.fast, **look)
-        axes.set(xscale="log", xlabel="minutes of training on one core")
+            rows = lines.get_group(name)
+            axes.plot(rows.minutes * rows.cores, rows.fast, **look)
+        axes.set(xscale="log", xlabel="minutes of training, times cores")
         axes.set(ylabel="test accuracy under the fast attack (%)")
-        axes.set_xticks(ticks := [2, 4, 8, 15, 30, 60], map(str, ticks))
+        axes.set_xticks(ticks := [2, 4, 8, 15, 30, 60, 120], map(str, ticks))
         axes.minorticks_off()
         axes.legend()
     counts = table.n.map(" (n = {:.0f})".format)
     table["autoattack"] = table.autoattack.map("{:.1f}".format, na_action="ignore") + counts
-    shown = table[["epochs", "minutes", "clean", "fast", "autoattack"]]
+    shown = table[["epochs", "cores", "minutes", "clean", "fast", "autoattack"]]
     plot = write_figures(HERE, {"race": figure})
     text = markdown_table(shown, ".1f")
     fill_in(HERE / "README.md", {"race": f"{plot}\n\n{text}"})
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
     for label in sys.argv[1:]:
+        torch.set_num_threads(CORES.get(label, 1))
         model, row = plain(PLAIN[label]) if label in PLAIN else ours(OURS[label])
         row |= scores(model, AUTOATTACK.get(label))
         table = pd.read_csv(file) if (file := HERE / "race.csv").exists() else None
