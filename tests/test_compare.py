@@ -147,6 +147,7 @@ def test_a_run_that_another_worker_holds_is_passed_over():
         ({"sweep": "sd_gamma=0.5,7"}, "sd_gamma cannot be"),
         ({"curve": "4/255,wide"}, "eps cannot be"),
         ({"curve": 4}, "Did you mean 4/255"),
+        ({"baselin": "at"}, "Did you mean 'baseline'"),
         ({"curve": "0.05", "sweep": "lr=0.1,0.2"}, "has no curve"),
         ({"seed": 3}, "sets seed itself"),
     ],

@@ -93,7 +93,7 @@ def configurations(
             raise InputError(f"{name} belongs to none of the methods in this study.")
         raise unknown(
             name,
-            [*all_parameters(), "methods", "seeds", "sweep", "curve", "study_dir"],
+            [*all_parameters(), "methods", "seeds", "sweep", "baseline", "curve", "study_dir"],
             "parameter",
         )
     if not found or len({c.label for c in found}) < len(found):
