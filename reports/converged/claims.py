@@ -66,7 +66,8 @@ def tested(runs: pd.DataFrame, comparison: Comparison) -> dict[str, object]:
     points = runs[runs.setting == setting].pivot(index="seed", columns="label", values=measure)
     points = 100 * points.reindex(index=SEEDS, columns=[label, base])
     if points.isna().any(axis=None):
-        return comparison._asdict() | {"verdict": "not run", "p": math.nan}
+        unknown = dict.fromkeys(("difference", "low", "high", "p"), math.nan)
+        return comparison._asdict() | unknown | {"verdict": "not run"}
     found = paired(points[label], points[base])
     found["p"] = paired(points[label] - bar, points[base])["p"]
     above, below = found["low"] > bar, found["high"] < bar

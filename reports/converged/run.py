@@ -1,6 +1,6 @@
 """The runs of plan.md. What tuning.csv and runs.csv have is not run again, and workers can share.
 
-Usage: python reports/cifar10/run.py [SETTING [LABEL ...]]
+Usage: python reports/converged/run.py [SETTING [LABEL ...]]
 """
 
 import sys

@@ -1,6 +1,6 @@
 """Fill in the tables and plots of README.md from tuning.csv and runs.csv. It trains nothing.
 
-Usage: python reports/cifar10/verdicts.py
+Usage: python reports/converged/verdicts.py
 """
 
 import pandas as pd
@@ -109,7 +109,9 @@ def plot_curve(runs: pd.DataFrame) -> Figure:
     own = runs[runs.setting == "whole"].rename(columns={"robust": "worst"})
     own = own.sort_values("label", key=lambda labels: labels.map([*ROWS["whole"]].index))
     curve = own[own.label.isin(["at", *CURVE])].groupby("label").clean.mean().sort_values()
-    return plot_tradeoff(own, {}, [[*curve.index]])
+    figure = plot_tradeoff(own, {}, [[*curve.index]])
+    figure.axes[0].title.set_text("Mean and std over the seeds")
+    return figure
 
 
 if __name__ == "__main__":
@@ -117,12 +119,13 @@ if __name__ == "__main__":
     table = verdicts(runs)
     parts = {
         "verdicts": verdicts_table(table),
-        "claims": write_figures(HERE, {"claims": plot_claims(table)}),
         "control": control_table(runs),
         **{setting: means_table(runs, setting) for setting in ROWS},
-        "curve": write_figures(HERE, {"curve": plot_curve(runs)}),
-        "strength": strength_table(runs),
         "check": check_table(runs),
         "tuning": tuning_table(pd.read_csv(HERE / "tuning.csv")),
     }
+    if table.difference.notna().any():
+        parts["claims"] = write_figures(HERE, {"claims": plot_claims(table)})
+        parts["curve"] = write_figures(HERE, {"curve": plot_curve(runs)})
+        parts["strength"] = strength_table(runs)
     fill_in(HERE / "README.md", parts)
