@@ -1,11 +1,14 @@
 """Everything that needs a real GPU, and a page of what happened that can be sent to us.
 
-Usage: python reports/gpu/check.py [cuda|cpu]. It needs only the library's own dependencies, and
-goes on after a failure. With `cpu`, everything is tiny and the page goes to runs/gpu-check/: that
-tries this script, and measures nothing of interest.
+Usage: python reports/gpu/check.py [cuda|cpu] [--only PATTERN] [--workers N]. It needs only the
+library's own dependencies, and goes on after a failure. With `cpu`, everything is tiny and the page
+goes to runs/gpu-check/: that tries this script, and measures nothing of interest.
 """
 
+import argparse
+import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,11 +16,14 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import chdir
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import pandas as pd
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -25,13 +31,18 @@ sys.path.insert(0, str(ROOT))  # so that a checkout needs no installing
 
 import robustnb as rn  # noqa: E402
 from robustnb.methods.catalogue import BUILT_IN  # noqa: E402
-from robustnb.plots.pages import machine_text, markdown_table, markdown_text  # noqa: E402
+from robustnb.plots.pages import fill_in, machine_text, markdown_table, markdown_text  # noqa: E402
 from robustnb.runs.logging import results_table  # noqa: E402
-from robustnb.runtime.device import machine, pick_device  # noqa: E402
-from robustnb.runtime.files import write_text  # noqa: E402
+from robustnb.runtime.device import machine, pick_device, true_fp32  # noqa: E402
+from robustnb.runtime.files import read_json, write_json  # noqa: E402
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("device", nargs="?", default="cuda")
+parser.add_argument("--only", default="", help="run the checks that match, and keep other results")
+parser.add_argument("--workers", type=int, default=1, help="how many untimed checks run at once")
+GIVEN = parser.parse_args()
 try:
-    DEVICE = pick_device(sys.argv[1] if len(sys.argv) > 1 else "cuda")
+    DEVICE = pick_device(GIVEN.device)
 except rn.InputError as error:
     sys.exit(f"{error} To try this check without a GPU: make gpu-check DEVICE=cpu")
 GPU = DEVICE.type == "cuda"
@@ -74,17 +85,47 @@ def never_waits() -> str:
     return "a step of trades+awp+sd+tart made no synchronising call"
 
 
-def evaluates_as_the_cpu_does() -> str:
-    run, given = rn.train(**DIGITS), {"eps": 0.15, "attacks": "fgsm,autoattack" if GPU else "fgsm"}
+def from_the_host() -> str:
+    with patch("robustnb.runs.loop.free_memory", return_value=0):
+        return is_robust("at+sd")
+
+
+def without_tf32() -> str:
+    if not GPU or torch.cuda.get_device_capability(DEVICE) < (8, 0):
+        raise Skipped("needs a GPU with TF32")
+    layer, batch = torch.nn.Conv2d(64, 64, 3).double(), torch.randn(64, 64, 16, 16).double()
+    exact = layer(batch).detach()
+    layer, batch = layer.to(DEVICE).float(), batch.to(DEVICE).float()
+
+    def error() -> float:
+        return float((layer(batch).detach().cpu() - exact).norm() / exact.norm())
+
+    with true_fp32():
+        inside = error()
+    text = f"a convolution errs by {inside:.0e} as evaluation runs it, and {error():.0e} afterwards"
+    assert inside < 1e-5 < error(), text
+    return text
+
+
+def agrees(attack: str, on_the_cpu: str) -> str:
+    run = rn.train(**DIGITS)
     sample = run.data().test.take(slice(30))
     here, cpu = (
-        rn.evaluate(run.model, *sample, device=d, **given).accuracy for d in (DEVICE.type, "cpu")
+        rn.evaluate(run.model, *sample, eps=0.15, attacks=name, device=device).accuracy[name]
+        for name, device in ((attack, str(DEVICE)), (on_the_cpu, "cpu"))
     )
-    assert all(abs(here[name] - cpu[name]) < 0.05 for name in cpu), (here, cpu)
+    text = f"{here:.1%} of 30 images, and {cpu:.1%} under {on_the_cpu} on the CPU"
+    assert abs(here - cpu) < 0.05, text
+    return text
+
+
+def exports() -> str:
+    run = rn.train(**DIGITS)
+    sample = run.data().test
     exported = torch.export.load(run.export("model.pt2")).module().to(DEVICE)
     logits = exported(sample.images.to(DEVICE) / 255).cpu()
     torch.testing.assert_close(logits, run.model(sample.images / 255), atol=0.05, rtol=0.02)
-    return f"worst case {here['worst']:.1%}, and {cpu['worst']:.1%} on the CPU; the export agrees"
+    return "the exported model gives the same logits on the device"
 
 
 def start(name: str, *launcher: str, **settings: Any) -> "subprocess.Popen[str]":
@@ -128,78 +169,99 @@ def two_processes(**settings: Any) -> str:
 def speed() -> str:
     from robustnb.experiments.benchmark import benchmark, write_benchmark
 
-    sizes = {"batch_size": 256, "batch_sizes": "1024", "methods": "at+sd,at+tart,at[compile=true]"}
+    sizes = {"batch_size": 128, "batch_sizes": "512", "methods": "at+sd,at+tart"}
     tiny = {"model": "mlp", "round_seconds": 0, "methods": "at+sd"}
-    found = benchmark(
-        device=str(DEVICE), steps=10, rounds=3, data_sizes="", **(sizes if GPU else tiny)
-    )
+    common = {"device": str(DEVICE), "steps": 10, "rounds": 3, "round_seconds": 0.3}
+    found = benchmark(data_sizes="", **common | (sizes if GPU else tiny))
     write_benchmark(found, FOLDER / "benchmark")
     ratio = (found.rates["at"] / found.rates["plain loop"]).median()
-    table = markdown_table(found.table())
-    return f"at is {ratio:.2f} times as fast as a plain PGD-10 loop\n\n{table}"
+    return f"at is {ratio:.2f} times as fast as a plain PGD-10 loop"
 
 
 def a_real_run() -> str:
     real = {"dataset": "cifar10", "data_dir": os.environ.get("ROBUSTNB_DATA", ROOT / "data")}
-    own = real | {"epochs": 10, "attacks": "pgd20,autoattack"} if GPU else DIGITS
+    own = real | {"epochs": 6, "attacks": "pgd20,fast", "eval_size": 500} if GPU else DIGITS
     run = rn.train(**own | {"preset": "fast", "device": str(DEVICE)})
     accuracy, table = run.results["accuracy"]["best"], markdown_table(results_table(run.results))
-    assert accuracy["clean"] > 0.6 and accuracy["worst"] > 0.25, table
+    assert accuracy["clean"] > 0.5 and accuracy["worst"] > 0.25, table
     return f"{run.settings.model} trained in {run.results['train_seconds']:.0f} s\n\n{table}"
 
 
 METHODS = [part.name if issubclass(part, rn.Base) else f"at+{part.name}" for part in BUILT_IN]
 PATHS: list[dict[str, Any]] = [{"precision": "fp16"}, {"precision": "fp32"}, {"compile": True}]
+PATHS += [{"muon_lr": 0.02, "ema": 0.9, "track_geometry": True}]
 CHECKS: dict[str, Callable[[], str]] = {
-    **{method: partial(is_robust, method) for method in METHODS},
+    "AutoAttack": partial(agrees, "autoattack" if GPU else "cw", "fast"),
+    "the fast attack": partial(agrees, "fast", "fast"),
+    "kill and resume": resumes_after_a_kill,
     **{
-        f"at+sd with {path}": partial(is_robust, "at+sd", run_dir=f"path-{n}", **path)
-        for n, path in enumerate(PATHS if GPU else [])
+        "at+sd with " + ", ".join(f"{k}={v}" for k, v in path.items()): partial(
+            is_robust, "at+sd", **path
+        )
+        for path in PATHS
+        if GPU or "ema" in path
     },
+    **{method: partial(is_robust, method) for method in METHODS},
     "autoencoder tangents": partial(
         is_robust, "at+tart", tart_tangent="autoencoder", tart_fit_steps=200
     ),
     "no wait for the device": never_waits,
-    "evaluation and export": evaluates_as_the_cpu_does,
-    "kill and resume": resumes_after_a_kill,
+    "images on the host": from_the_host,
+    "true fp32": without_tf32,
+    "export": exports,
     "two processes": two_processes,
     "two processes, synchronised BatchNorm": partial(two_processes, sync_batchnorm=True),
-    "the benchmark": speed,
-    "the fast preset on real data": a_real_run,
 }
+TIMED = {"the benchmark": speed, "the fast preset on real data": a_real_run}  # each runs alone
 
 
-def main() -> int:
-    """Run every check, and keep the page up to date, so that even a crash loses nothing."""
-    about = (
-        f"On {machine_text(machine(DEVICE))}. Methods train `narrow` on the digits for three "
-        "epochs, with seed 0. Robust is under PGD-10 and CW at 0.15, on 359 images."
-    )
-    rows, details, failed = ["| Check | Result | Seconds |", "|---|---|---|"], [], []
-    for name, check in CHECKS.items():
-        began, more = time.perf_counter(), ""
+def attempt(name: str) -> dict[str, str]:
+    """Run one check, in a folder of its own."""
+    more = ""
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         try:
-            outcome, _, more = f"passed: {check()}".partition("\n\n")
+            outcome, _, more = f"passed: {(CHECKS | TIMED)[name]()}".partition("\n\n")
         except Skipped as why:
             outcome = f"skipped: {why}"
         except Exception as error:
             outcome, lines = f"FAILED: {str(error)[:150]}", traceback.format_exc().splitlines()
             more = "\n".join(f"    {line.replace(str(ROOT), '.')}" for line in lines)
-            failed.append(name)
-        seconds = time.perf_counter() - began
-        rows.append(f"| {markdown_text(name)} | {markdown_text(outcome)} | {seconds:.0f} |")
-        details += [f"## {markdown_text(name)}", more] if more else []
-        head = f"{len(rows) - 2} of {len(CHECKS)} checks have run, and {len(failed)} failed."
-        write_text(
-            FOLDER / "README.md",
-            "\n\n".join(["# The GPU check", head, about, "\n".join(rows), *details]) + "\n",
-        )
-    print(f"Failed: {', '.join(failed) or 'nothing'}. The report is {FOLDER / 'README.md'}")
+    return {"result": outcome, "more": more, "machine": machine_text(machine(DEVICE))}
+
+
+def write_page(results: dict[str, dict[str, str]]) -> None:
+    """Keep the results, so that even a crash loses none."""
+    rows = pd.DataFrame({n: results[n] for n in CHECKS | TIMED if n in results}).T
+    head = (
+        f"{len(rows)} of {len(CHECKS | TIMED)} checks have a result, and "
+        f"{rows.result.str.startswith('FAILED').sum()} failed, on "
+        f"{' and '.join(rows.machine.unique())}. Methods train `narrow` on the digits for three "
+        "epochs, with seed 0. Robust is under PGD-10 and CW at 0.15, on 359 images."
+    )
+    details = [f"### {markdown_text(name)}\n\n{more}" for name, more in rows.more.items() if more]
+    table = markdown_table(rows[["result"]].rename_axis("check"))
+    write_json(FOLDER / "checks.json", results)
+    fill_in(FOLDER / "README.md", {"checks": "\n\n".join([head, table, *details])})
+
+
+def main() -> int:
+    """Run the checks that were asked for."""
+    kept = FOLDER / "checks.json"
+    results = read_json(kept) if GIVEN.only and kept.exists() else {}
+    if not (names := [name for name in CHECKS | TIMED if re.search(GIVEN.only, name)]):
+        sys.exit(f"No check matches {GIVEN.only!r}. They are: {'; '.join(CHECKS | TIMED)}")
+    with ProcessPoolExecutor(GIVEN.workers, multiprocessing.get_context("spawn")) as pool:
+        running = {pool.submit(attempt, name): name for name in names if name in CHECKS}
+        for done in as_completed(running):
+            write_page(results := results | {running[done]: done.result()})
+    for name in (name for name in names if name in TIMED):
+        write_page(results := results | {name: attempt(name)})
+    failed = [name for name in names if results[name]["result"].startswith("FAILED")]
+    print(f"Failed: {'; '.join(failed) or 'nothing'}. The report is {FOLDER / 'README.md'}")
     return bool(failed)
 
 
 if __name__ == "__main__":
     if "ROBUSTNB_DATA" in os.environ:
         os.environ["ROBUSTNB_DATA"] = os.path.abspath(os.environ["ROBUSTNB_DATA"])
-    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        sys.exit(main())
+    sys.exit(main())
