@@ -169,21 +169,23 @@ def two_processes(**settings: Any) -> str:
 def speed() -> str:
     from robustnb.experiments.benchmark import benchmark, write_benchmark
 
-    sizes = {"batch_size": 128, "batch_sizes": "512", "methods": "at+sd,at+tart"}
+    sizes = {"batch_size": 256, "batch_sizes": "1024", "methods": "at+sd,at+tart,at[compile=true]"}
     tiny = {"model": "mlp", "round_seconds": 0, "methods": "at+sd"}
-    common = {"device": str(DEVICE), "steps": 10, "rounds": 3, "round_seconds": 0.3}
-    found = benchmark(data_sizes="", **common | (sizes if GPU else tiny))
+    found = benchmark(
+        device=str(DEVICE), steps=10, rounds=3, data_sizes="", **(sizes if GPU else tiny)
+    )
     write_benchmark(found, FOLDER / "benchmark")
     ratio = (found.rates["at"] / found.rates["plain loop"]).median()
-    return f"at is {ratio:.2f} times as fast as a plain PGD-10 loop"
+    table = markdown_table(found.table())
+    return f"at is {ratio:.2f} times as fast as a plain PGD-10 loop\n\n{table}"
 
 
 def a_real_run() -> str:
     real = {"dataset": "cifar10", "data_dir": os.environ.get("ROBUSTNB_DATA", ROOT / "data")}
-    own = real | {"epochs": 6, "attacks": "pgd20,fast", "eval_size": 500} if GPU else DIGITS
+    own = real | {"epochs": 10, "attacks": "pgd20,autoattack"} if GPU else DIGITS
     run = rn.train(**own | {"preset": "fast", "device": str(DEVICE)})
     accuracy, table = run.results["accuracy"]["best"], markdown_table(results_table(run.results))
-    assert accuracy["clean"] > 0.5 and accuracy["worst"] > 0.25, table
+    assert accuracy["clean"] > 0.6 and accuracy["worst"] > 0.25, table
     return f"{run.settings.model} trained in {run.results['train_seconds']:.0f} s\n\n{table}"
 
 
