@@ -12,7 +12,7 @@ AT = (0.70, 0.36)  # clean and robust
 
 @pytest.fixture
 def claims(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "reports/converged")
+    monkeypatch.syspath_prepend(ROOT / "reports/cifar10")
     return importlib.import_module("claims")
 
 

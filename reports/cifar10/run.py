@@ -1,74 +1,75 @@
-"""Every run of the study in plan.md. Several workers can share them; verdicts.py goes on from here.
+"""The runs of plan.md. What tuning.csv and runs.csv have is not run again, and workers can share.
 
-Usage: python reports/cifar10/run.py [paper]
+Usage: python reports/cifar10/run.py [SETTING [LABEL ...]]
 """
 
 import sys
-import time
 from pathlib import Path
-from typing import Any
+
+import measures
+from ledger import Row, recorded
 
 import robustnb as rn
-from robustnb.studies.study import Study
 
-SD_READINGS = "at+sd,at+sd (rate)=at+sd[sd_form=rate]"
-METHODS = (
-    f"at,{SD_READINGS},at+sd (gram)=at+sd[sd_form=gram],at+gmd,at+awp,at+awp+sd,"
-    "at+tart,at+tart (random)=at+tart[tart_rule=random],"
-    "at+tart (reverse)=at+tart[tart_rule=reverse],at (half budget)=at[eps=4/255;eval_eps=8/255],"
-    "trades,trades+sd,trades+tart"
-)
-SMALL = {"preset": "quick", "model": "narrow", "epochs": 2, "val_size": 500, "device": "cpu"}
-SMALL |= {"attacks": "fast", "eval_size": 1000}
-SMALL |= {"steps": 2, "batch_size": 128, "shift": 1, "muon_lr": 0, "ema": 0}
-SMALL_OVERFIT = {"train_size": 2000, "epochs": 30, "val_size": 200, "batch_size": 64}
-PAPER = {"preset": "paper", "recipe": "sd", "attacks": "pgd20,autoattack"}
-
-
-def finished(folder: Path, methods: str, seeds: str, **parameters: Any) -> Study:
-    """A study, once no other worker is still busy with one of its runs."""
-    while True:
-        study = rn.compare(methods, seeds, study_dir=folder, **parameters)
-        if "not finished" not in study.missing.values():
-            return study
-        time.sleep(15)
-
-
-def winner(*studies: Study) -> dict[str, Any]:
-    """The parameters of the configuration that is most robust on validation images."""
-    scores = [
-        (study.runs.set_index("label").val_robust[c.label], c.parameters)
-        for study in studies
-        for c in study.configurations
-    ]
-    return max(scores, key=lambda pair: pair[0])[1]
+HERE, SEEDS, TUNING_SEED = Path(__file__).parent, (0, 1, 2), 9
+COMMON = {"dataset": "cifar10", "preset": "quick", "precision": "fp32", "attacks": "none"}
+SUBSET = {"train_size": 10_000, "epochs": 30, "steps": 2, "batch_size": 128}
+RECIPES: dict[str, Row] = {
+    "whole": {},
+    "subset": SUBSET | {"shift": 0, "muon_lr": 0, "ema": 0},
+}
+TUNED_AT = {"whole": "last", "subset": "best"}  # the checkpoint that tuning judges
+RATES = {"whole": (0.2, 0.1, 0.4), "subset": (0.1, 0.05, 0.2)}
+LAMBDAS = (0.5, 0.15, 0.05)
+CURVE = {f"at, {n}/255": {"eps": n / 255, "eval_eps": 8 / 255} for n in (4, 6, 10)}
+ROWS: dict[str, dict[str, Row]] = {
+    "whole": {
+        "at": {},
+        **CURVE,
+        "at+sd": {"method": "at+sd"},
+        "SD's loss alone": {"method": "at+sd", "sd_attack": False},
+        "SD's attack alone": {"method": "at+sd", "sd_lambda": 0},
+        "at+tart": {"method": "at+tart", "tart_tangent": "autoencoder"},
+        "a random half": {"method": "at+tart", "tart_rule": "random"},
+    },
+    "subset": {method: {"method": method} for method in ("at", "at+awp", "at+sd", "at+awp+sd")},
+}
+MAIN = {"at", "at+sd", "at+tart", "a random half", "at+awp", "at+awp+sd"}
 
 
-def run_all(paper: bool) -> tuple[Study, Study]:
-    """The main study and the one that overfits."""
-    home = Path("runs/paper-study") if paper else Path(__file__).parent
-    common = {"dataset": rn.load_dataset("cifar10"), **(PAPER if paper else SMALL)}
-    tuning = common | {"attacks": "none", "val_size": 1000}
-    base = finished(home / "tuning-lr", "at", "9", sweep="lr=0.025,0.05,0.1,0.2,0.4,0.8", **tuning)
-    lr = winner(base)["lr"]
-    best = winner(
-        finished(
-            home / "tuning-lambda", "at+sd", "9", sweep="sd_lambda=0.1,0.5,2.5", lr=lr, **tuning
-        ),
-        finished(
-            home / "tuning-gamma",
-            "at+sd (rate)=at+sd[sd_form=rate]",
-            "9",
-            sweep="sd_gamma=0.2,0.5,0.8",
-            lr=lr,
-            **tuning,
-        ),
-    )
-    tuned = ";".join(f"{name}={value}" for name, value in best.items() if name.startswith("sd_"))
-    main = finished(home, f"{METHODS},at+sd (tuned)=at+sd[{tuned}]", "0,1,2", lr=lr, **common)
-    overfit = common | {"augment": False} | ({} if paper else SMALL_OVERFIT)
-    return main, finished(home / "overfit", "at,at+sd", "0,1,2", **overfit)
+def tuned(setting: str, name: str, values: tuple[float, ...], **parameters: object) -> Row:
+    """The value of `name` that is most robust on validation images. The first wins a tie."""
+
+    def trial(setting: str, name: str, value: float) -> Row:
+        given = COMMON | RECIPES[setting] | parameters | {name: value}
+        return measures.on_validation(rn.train(**given, seed=TUNING_SEED), TUNED_AT[setting])
+
+    keys = [{"setting": setting, "name": name, "value": value} for value in values]
+    trials = recorded(HERE / "tuning.csv", keys, trial)
+    return {name: float(trials.value[trials.cw.idxmax()])}
+
+
+def parameters_of(setting: str, label: str) -> Row:
+    """A row's parameters, after any tuning that it needs."""
+    own, found = ROWS[setting][label], tuned(setting, "lr", RATES[setting])
+    if "sd" in own.get("method", "") and "sd_lambda" not in own:
+        found |= tuned(setting, "sd_lambda", LAMBDAS, method="at+sd", **found)
+    return COMMON | RECIPES[setting] | found | own
+
+
+def measured(setting: str, label: str, seed: int) -> Row:
+    """Train one run, and measure it."""
+    run = rn.train(**parameters_of(setting, label), seed=seed)
+    row = measures.on_test(run, "last") | measures.on_training(run) | measures.attack_strength(run)
+    if setting == "subset":
+        row |= {f"best_{name}": value for name, value in measures.on_test(run, "best").items()}
+    if seed == SEEDS[0] and label in MAIN:
+        row |= measures.confirmed(run)
+    return row | measures.provenance(run)
 
 
 if __name__ == "__main__":
-    run_all(paper=sys.argv[1:] == ["paper"])
+    for setting in sys.argv[1:2] or ROWS:
+        labels = sys.argv[2:] or [*ROWS[setting]]
+        keys = [{"setting": setting, "label": name, "seed": s} for s in SEEDS for name in labels]
+        recorded(HERE / "runs.csv", keys, measured)

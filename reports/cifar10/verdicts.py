@@ -1,114 +1,138 @@
-"""Do the runs that are still to do, then test each claim of plan.md and fill in the study's page.
+"""Fill in the study's tables and plots from tuning.csv and runs.csv. It trains nothing.
 
-Usage: python reports/cifar10/verdicts.py [paper]
+Usage: python reports/cifar10/verdicts.py
 """
 
-import sys
-from typing import Any
-
 import pandas as pd
-import torch
-from run import run_all
+from claims import CONTROL, tested, verdicts, with_measures
+from matplotlib.figure import Figure
+from run import CURVE, HERE, ROWS
 
-import robustnb as rn
-from robustnb.plots.pages import fill_in, markdown_table, write_csv, write_figures
-from robustnb.plots.style import RED
-from robustnb.runs.plan import plan
-from robustnb.runtime.randomness import stream
-from robustnb.studies.report import differences_table, plot_differences
-from robustnb.studies.study import Study, holm, paired, spread, verdict
+from robustnb.plots.pages import fill_in, markdown_table, write_figures
+from robustnb.plots.style import BLUE, GREY, RED, legend_above, panels
+from robustnb.studies.report import plot_tradeoff
+from robustnb.studies.study import spread
 
-# Method, base, measure, and the paper's difference: SD's Table 2 and TART's Table III, where
-# "robust" is AutoAttack's column.
-SD = [
-    ("at+sd", "at", "robust", 53.91 - 51.69),
-    ("trades+sd", "trades", "robust", 55.03 - 53.40),
-    ("at+awp+sd", "at+awp", "robust", 57.91 - 53.90),
-    *((f"at+sd ({name})", "at", "robust", 53.91 - 51.69) for name in ("gram", "rate", "tuned")),
-    ("at+sd", "at", "clean", 86.43 - 85.17),
-    ("trades+sd", "trades", "clean", 85.99 - 85.72),
-    ("at+awp+sd", "at+awp", "clean", 87.79 - 85.57),
-    ("at+sd (overfit)", "at (overfit)", "gap", None),
-]
-TART = [
-    ("at+tart", "at", "clean", 83.73 - 81.76),
-    ("trades+tart", "trades", "clean", 81.95 - 79.85),
-    ("at+tart", "at", "robust", 36.58 - 35.89),
-    ("trades+tart", "trades", "robust", 38.26 - 37.80),
-    *(
-        ("at+tart", f"at+tart ({rule})", measure, None)
-        for rule in ("random", "reverse")
-        for measure in ("clean", "robust")
-    ),
-]
+MEASURES = {
+    "whole": ["clean", "robust", "gap"],
+    "subset": ["best clean", "best robust", "clean", "robust", "gap"],
+}
 
 
-def main_measures(study: Study) -> list[dict[str, Any]]:
-    """Each run's robust accuracy, and its clean accuracy on the whole test set."""
-    test = study.configurations[0].parameters["dataset"].test
-    return [
-        {
-            "label": label,
-            "seed": seed,
-            "clean": rn.evaluate(run.model, *test, attacks="none").accuracy["clean"],
-            "robust": run.results["accuracy"]["best"]["worst"],
-        }
-        for (label, seed), run in study.finished.items()
-    ]
+def interval(row: pd.Series) -> str:
+    """A difference, and its 95% interval."""
+    return "{difference:+z.1f} ({low:+z.1f} to {high:+z.1f})".format(**row)
 
 
-def overfit_measures(study: Study) -> list[dict[str, Any]]:
-    """The robust gap of each run's last checkpoint."""
-    train = plan(**study.configurations[0].parameters).loop.source.samples
-    sample = train.take(torch.randperm(len(train.labels), generator=stream("gap"))[:250])
-    rows = []
-    for (label, seed), run in study.finished.items():
-        seen = rn.evaluate(run.checkpoint("last"), *sample, attacks=run.settings.attacks)
-        train_robust, test = seen.accuracy["worst"], run.results["accuracy"]["last"]["worst"]
-        row = {"label": f"{label} (overfit)", "seed": seed, "train_robust": train_robust}
-        rows.append(row | {"robust": test, "gap": train_robust - test})
-    return rows
+def by_label(runs: pd.DataFrame, setting: str) -> pd.api.typing.DataFrameGroupBy:
+    """A setting's runs, in the plan's order."""
+    own = runs[runs.setting == setting]
+    return own.groupby(pd.Categorical(own.label, [*ROWS[setting]]), observed=True)
 
 
-def tested(measures: pd.DataFrame) -> pd.DataFrame:
-    """A row for each planned comparison."""
-    points, rows = 100 * measures.set_index(["label", "seed"]).sort_index(), []
-    for label, base, name, claimed in SD + TART:
-        ours, theirs = points[name][label], points[name][base]
-        row = {"label": label, "base": base, "accuracy": name, "seeds": len(ours)}
-        rows.append(row | {"paper": claimed} | paired(ours, theirs[ours.index]))
-    table = pd.DataFrame(rows).set_index("label")
-    table["p_holm"] = holm(table.p.reset_index(drop=True)).to_numpy()
-    return table.assign(verdict=table.apply(verdict, axis=1))
+def means_table(runs: pd.DataFrame, setting: str) -> str:
+    """Means and standard deviations over the seeds."""
+    groups = by_label(runs, setting)
+    table = groups[MEASURES[setting]].agg(spread)
+    table.insert(0, "seeds", groups.size())
+    return markdown_table(table.assign(minutes=groups.minutes.mean()).rename_axis("row"), ".0f")
 
 
-def write_page(main: Study, measures: pd.DataFrame) -> None:
-    """The tables and the plot of the verdicts."""
-    table, groups = tested(measures), measures.groupby("label", sort=False)
-    plotted = table[table.accuracy != "gap"]
-    figure = plot_differences(plotted)
-    pairs = list(dict.fromkeys(zip(plotted.index, plotted.base, strict=True)))
-    for panel, (_, rows) in zip(figure.axes, plotted.groupby("accuracy", sort=False), strict=True):
-        heights = [pairs.index(pair) for pair in zip(rows.index, rows.base, strict=True)]
-        panel.plot(rows.paper, heights, "x", color=RED, label="the paper's, at its own scale")
-    figure.legends.clear()
-    entries = figure.axes[0].get_legend_handles_labels()
-    figure.legend(*entries, loc="outside upper right", ncols=2, frameon=False, fontsize=8)
+def headline_table(runs: pd.DataFrame) -> str:
+    """The main rows of the whole setting, side by side."""
+    table = by_label(runs, "whole")[["clean", "robust"]].agg(spread)
+    shown = ["at", "at+sd", "at+tart", "a random half", "at, 6/255"]
+    return markdown_table(table.loc[shown].T.rename_axis("accuracy"))
 
-    shown = table.drop(columns="seeds").assign(paper=table.paper.map("{:+.1f}".format, "ignore"))
-    means = groups[["clean", "robust", "train_robust", "gap"]].agg(spread)
-    overfit = groups.gap.count() > 0
-    write_csv(main.path / "measures.csv", measures)
-    parts = {
-        "plot": write_figures(main.path, {"claims": figure}),
-        "sd": differences_table(shown[: len(SD)]),
-        "tart": differences_table(shown[len(SD) :]),
-        "means": markdown_table(means.loc[~overfit, ["clean", "robust"]]),
-        "overfit": markdown_table(means.loc[overfit, ["train_robust", "robust", "gap"]]),
+
+def control_table(runs: pd.DataFrame) -> str:
+    """The three conditions on which the subset counts."""
+    base = 100 * by_label(runs, "subset").get_group("at")[["gap", "best robust"]].mean()
+    gain = pd.Series(tested(runs, CONTROL))
+    rows = {
+        "The gap of at is 20 points or more": (f"{base.gap:.1f}", base.gap >= 20),
+        "Its best checkpoint is 25% robust or more": (
+            f"{base['best robust']:.1f}",
+            base["best robust"] >= 25,
+        ),
+        "AWP raises the last checkpoint's robust accuracy": (interval(gain), gain.low > 0),
     }
-    fill_in(main.path / "README.md", parts)
+    table = pd.DataFrame.from_dict(rows, orient="index", columns=["measured", "met"])
+    return markdown_table(table.replace({True: "yes", False: "no"}).rename_axis("condition"))
+
+
+def verdicts_table(table: pd.DataFrame) -> str:
+    """A line for each comparison, with the marks that README.md explains."""
+    lines = []
+    for _, row in table.iterrows():
+        line = {"claim": row.claim, "setting": row.setting, "measure": row.measure}
+        line["comparison"] = f"{row.label} less {row.base}"
+        if pd.notna(row.paper):
+            excluded = row.paper < row.low or row.paper > row.high
+            line["the paper's"] = f"{row.paper:+.1f}{'‡' * excluded}"
+        if pd.notna(row.difference):
+            line["ours"] = interval(row)
+        lines.append(line | {"verdict": row.verdict + "†" * (row.p < 0.05 <= row.p_holm)})
+    columns = ["claim", "setting", "comparison", "measure", "the paper's", "ours", "verdict"]
+    return markdown_table(pd.DataFrame(lines, columns=columns).set_index("claim"))
+
+
+def strength_table(runs: pd.DataFrame) -> str:
+    """For each row with SD's attack term, the rise in loss with the term against that without."""
+    own = runs.dropna(subset="rise_with_term")
+    share = (own.rise_with_term / own.rise_plain).groupby([own.setting, own.label], sort=False)
+    return markdown_table(share.agg(spread).to_frame("rise with the term, in % of that without"))
+
+
+def check_table(runs: pd.DataFrame) -> str:
+    """`fast` beside standard AutoAttack."""
+    own = 100 * runs.set_index(["setting", "label"])[["fast_250", "autoattack_250"]].dropna()
+    return markdown_table(own.sort_index().set_axis(["fast", "AutoAttack"], axis=1), ".1f")
+
+
+def tuning_table(trials: pd.DataFrame) -> str:
+    """Every trial."""
+    table = trials.astype({"value": str}).set_index(["setting", "name", "value"]).sort_index()
+    return markdown_table(100 * table, ".1f")
+
+
+def plot_claims(table: pd.DataFrame) -> Figure:
+    """Our intervals, beside the papers' figures."""
+    rows = table.dropna(subset="difference").reset_index()
+    names = rows.measure + ": " + rows.label + " less " + rows.base + ", " + rows.setting
+    with panels(1, size=(7, 1 + 0.24 * len(rows))) as (figure, (axes,)):
+        axes.axvline(0, color=GREY, linewidth=0.8)
+        axes.hlines(rows.index, rows.low, rows.high, color=BLUE)
+        axes.plot(rows.difference, rows.index, "o", color=BLUE, label="mean and 95% interval")
+        axes.plot(rows.paper, rows.index, "x", color=RED, label="the paper's, at its own scale")
+        axes.set_yticks(rows.index, names)
+        axes.set(xlabel="difference (points)", ylim=(len(rows) - 0.5, -0.5))
+        legend_above(figure, axes)
+    return figure
+
+
+def plot_curve(runs: pd.DataFrame) -> Figure:
+    """The rows of the whole setting, and the curve that joins those of `at`."""
+    own = runs[runs.setting == "whole"].rename(columns={"robust": "worst"})
+    own = own.sort_values("label", key=lambda labels: labels.map([*ROWS["whole"]].index))
+    curve = own[own.label.isin(["at", *CURVE])].groupby("label").clean.mean().sort_values()
+    figure = plot_tradeoff(own, {}, [[*curve.index]])
+    figure.axes[0].title.set_text("Mean and std over the seeds")
+    return figure
 
 
 if __name__ == "__main__":
-    main, overfit = run_all(paper=sys.argv[1:] == ["paper"])
-    write_page(main, pd.DataFrame(main_measures(main) + overfit_measures(overfit)))
+    runs = with_measures(pd.read_csv(HERE / "runs.csv"))
+    table = verdicts(runs)
+    parts = {
+        "verdicts": verdicts_table(table),
+        "control": control_table(runs),
+        **{setting: means_table(runs, setting) for setting in ROWS},
+        "claims": write_figures(HERE, {"claims": plot_claims(table)}),
+        "curve": write_figures(HERE, {"curve": plot_curve(runs)}),
+        "strength": strength_table(runs),
+        "check": check_table(runs),
+        "tuning": tuning_table(pd.read_csv(HERE / "tuning.csv")),
+    }
+    fill_in(HERE / "README.md", parts)
+    fill_in(HERE.parents[1] / "README.md", {"cifar10": headline_table(runs)})
