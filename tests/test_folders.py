@@ -125,6 +125,16 @@ def test_a_class_that_was_passed_over_and_dark_scans_are_named():
         rn.load_dataset("root")
 
 
+@pytest.mark.parametrize("above", ["root", "root/train", "root/archive/train"])
+def test_an_empty_class_folder_is_named(above):
+    fill(f"{above}/cat", 0), fill(f"{above}/fox", 1)
+    for name in ("dog", ".ipynb_checkpoints"):
+        Path(above, name).mkdir()
+        Path(above, name, ".DS_Store").touch()
+    with pytest.warns(UserWarning, match=f"empty folders: [^,]*{above}/dog\\.$"):
+        assert rn.load_dataset("root").classes == ["cat", "fox"]
+
+
 def test_class_names_are_part_of_the_data_and_come_with_the_weights():
     two_classes()
     given = {"dataset": "root", "model": "mlp", "train_size": None, "val_size": 2}

@@ -78,6 +78,19 @@ def test_a_choice_between_two_state_dicts_is_stated(capsys):
     assert "both.pt#model_ema" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("wrapper", ["", "module."])
+@pytest.mark.parametrize("nested", [False, True])
+def test_two_copies_in_one_state_dict_are_refused_with_a_way_to_choose(wrapper, nested):
+    copies = torch.nn.ModuleDict({"model": convolutional(), "ema": convolutional()})
+    weights = copies.state_dict(prefix=wrapper)
+    torch.save({"state_dict": weights, "epoch": 3} if nested else weights, "both.pt")
+    with pytest.raises(rn.InputError, match="add #ema or #model to"):
+        rn.load_model("helpers:convolutional", "both.pt", shape=(1, 8, 8))
+    for name, expected in copies.items():
+        found = rn.load_model("helpers:convolutional", f"both.pt#{name}", shape=(1, 8, 8))
+        assert torch.equal(found[0].weight, expected[0].weight)
+
+
 def test_onnx_gives_the_runs_logits_at_two_batch_sizes(trained, digits):
     runtime = pytest.importorskip("onnxruntime")
     assert main(["export", f"--run-dir={trained.path}", "--output=m.onnx"]) == 0

@@ -163,6 +163,13 @@ def _splits(root: Path, pictures: list[Path]) -> dict[str, Labelled]:
     return splits
 
 
+def _empty_beside(root: Path, used: set[Path]) -> list[str]:
+    """Empty folders next to the `used` ones. A lost class renumbers those after it."""
+    above = {folder.parent for folder in used if root in folder.parents}
+    others = {path for folder in above for path in folder.iterdir() if visible(path.name)} - used
+    return sorted(str(p) for p in others if p.is_dir() and not any(map(visible, os.listdir(p))))
+
+
 def read_folders(root: Path, frame: Framing = AS_THEY_ARE, seed: int = 0) -> Dataset:
     """The data set in a tree of class folders."""
     files = sorted(files_in(root))
@@ -173,6 +180,8 @@ def read_folders(root: Path, frame: Framing = AS_THEY_ARE, seed: int = 0) -> Dat
     used = {
         parent for folder in {p.parent for p in pictures} for parent in (folder, *folder.parents)
     }
+    if empty := _empty_beside(root, used):
+        warnings.warn(f"Passing over empty folders: {', '.join(empty[:3])}.", stacklevel=1)
     if lost := sorted({str(file.parent) for file in others if file.parent not in used}):
         warnings.warn(f"No file in {', '.join(lost[:3])} has a picture's extension.", stacklevel=1)
     return read_labelled(root.name, _splits(root, pictures), frame, seed)

@@ -19,6 +19,10 @@ from ..runtime.files import read_json, read_tensors
 from ..runtime.progress import say
 
 # %% ../../nbs/lib/models/weights.ipynb #06beaa85
+def _bare(key: str) -> str:
+    return ".".join(word for word in key.split(".") if word not in ("module", "_orig_mod"))
+
+
 def _state_dicts(content: Any, path: str = "") -> dict[str, Mapping[str, Tensor]]:
     if not isinstance(content, Mapping) or not content or path.startswith("optim"):
         return {}
@@ -39,10 +43,12 @@ def read_weights(path: str | Path) -> dict[str, Tensor]:
         raise InputError(
             f"Found no state dict in {file}. Save one: torch.save(model.state_dict(), path)."
         )
-    if key:
-        return dict(found[choose(key, found, f"entry of {file.name}")])
     usual = ("state_dict", "model_state_dict", "model", "net")
     known = [k for word in usual for k in found if k.split(".")[0] == word] or [*found]
+    if key:
+        if under := {k: v for k, v in found[known[0]].items() if _bare(k).startswith(f"{key}.")}:
+            found.setdefault(key, under)
+        return dict(found[choose(key, found, f"entry of {file.name}")])
     if len(known) > 1 and known[0].split(".")[0] not in usual:
         raise InputError(f"{file} holds {known}. Choose one, as in {file.name}#{known[0]}.")
     for other in (k for k in found if k != known[0] and len(found[k]) >= len(found[known[0]]) / 2):
@@ -60,15 +66,11 @@ def classes_beside(path: str | Path | None) -> list[str] | None:
     return None
 
 # %% ../../nbs/lib/models/weights.ipynb #1d72b17c
-def _bare(key: str) -> str:
-    return ".".join(word for word in key.split(".") if word not in ("module", "_orig_mod"))
-
-
-def _prefix(longer: Collection[str], shorter: Collection[str]) -> str:
-    """What stands before each of the `shorter` keys among the `longer`."""
+def _prefixes(longer: Collection[str], shorter: Collection[str]) -> list[str]:
+    """Whatever stands before every one of the `shorter` keys among the `longer`, shortest first."""
     needed = [key for key in shorter if not key.endswith("num_batches_tracked")]
     tried = (k.removesuffix(n) for n in needed[:1] for k in longer if f".{k}".endswith(f".{n}"))
-    return next((p for p in sorted(tried, key=len) if all(p + n in longer for n in needed)), "")
+    return [p for p in sorted(tried, key=len) if all(p + n in longer for n in needed)] or [""]
 
 
 def matched(model: nn.Module, weights: Mapping[str, Tensor], alias: Any = str) -> dict[str, Tensor]:
@@ -81,7 +83,7 @@ def matched(model: nn.Module, weights: Mapping[str, Tensor], alias: Any = str) -
         _bare(k): v for k, v in weights.items() if "sub_block1." not in k and k != "n_averaged"
     }
     given |= {_bare(k): v for k, v in weights.items() if _bare(k) in names}
-    extra, lacking = _prefix(given, names), _prefix(names, given)
+    extra, lacking = _prefixes(given, names)[0], _prefixes(names, given)[0]
     return {names.get(lacking + key.removeprefix(extra), key): v for key, v in given.items()}
 
 
@@ -109,5 +111,8 @@ def fit_weights(
         f"{len(keys)} {fault}, such as {keys[0]}" for fault, keys in faults.items() if keys
     ]:
         hint = f" They look like {family}." if (family := family_of(weights)) else ""
+        copies = _prefixes({*map(_bare, weights)}, [_bare(alias(key)) for key in own])
+        if len(choices := [f"#{prefix[:-1]}" for prefix in copies if prefix]) > 1:
+            hint = f" They hold several copies: add {' or '.join(choices)} to the file's name."
         raise InputError(f"The tensors in {source} do not fit the model: {'; '.join(found)}.{hint}")
     model.load_state_dict(given)
