@@ -176,5 +176,7 @@ def compare(
 
     study = replace(next(iter(folders.values())).group.once(report), configurations=grid)
     say(study.shown().to_string() if study.finished else "")
-    say(f"{len(study.missing)} runs have no result. Report: {path / 'README.md'}")
+    if study.missing:
+        say(f"Runs with no result: {len(study.missing)}.")
+    say(f"Report: {path / 'README.md'}")
     return study
