@@ -32,7 +32,10 @@ ROWS: dict[str, dict[str, Row]] = {
         "at+tart": {"method": "at+tart", "tart_tangent": "autoencoder"},
         "a random half": {"method": "at+tart", "tart_rule": "random"},
     },
-    "subset": {method: {"method": method} for method in ("at", "at+awp", "at+sd", "at+awp+sd")},
+    "subset": {
+        **{method: {"method": method} for method in ("at", "at+awp", "at+sd", "at+awp+sd")},
+        "at+awp, SD's attack alone": {"method": "at+awp+sd", "sd_lambda": 0},
+    },
 }
 MAIN = {"at", "at+sd", "at+tart", "a random half", "at+awp", "at+awp+sd"}
 
