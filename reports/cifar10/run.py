@@ -34,6 +34,7 @@ ROWS: dict[str, dict[str, Row]] = {
     },
     "subset": {
         **{method: {"method": method} for method in ("at", "at+awp", "at+sd", "at+awp+sd")},
+        "at+awp, SD's loss alone": {"method": "at+awp+sd", "sd_attack": False},
         "at+awp, SD's attack alone": {"method": "at+awp+sd", "sd_lambda": 0},
     },
 }
