@@ -56,5 +56,7 @@ def on_curve(curve: pd.DataFrame, runs: pd.DataFrame) -> list[float]:
     heights = []
     for seed, clean in zip(runs.seed, runs.clean, strict=True):
         points = curve[curve.seed == seed].groupby("clean").worst.max()
-        heights.append(float(np.interp(clean, points.index, points, math.nan, math.nan)))
+        front = points[points == points[::-1].cummax()[::-1]]  # no cleaner run is more robust
+        inside = points.index.min() <= clean <= points.index.max()
+        heights.append(float(np.interp(clean, front.index, front)) if inside else math.nan)
     return heights
