@@ -6,7 +6,6 @@ written by hand; the rest is exported from nbs/.
 
 __version__ = "0.1.0"
 
-from . import released  # noqa: F401  (keeps earlier import paths working)
 from .attacks.pgd import Attack
 from .data.dataset import Dataset
 from .data.load import load_dataset
