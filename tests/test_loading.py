@@ -108,8 +108,8 @@ def test_stored_statistics_are_mentioned_only_when_others_were_given(capsys):
 
 
 def test_plain_weights_load_into_the_users_own_class(digits, monkeypatch):
-    for module in ("train", "results"):
-        monkeypatch.setattr(f"robustnb.runs.{module}.best_epoch", lambda *_: 1)
+    monkeypatch.setattr("robustnb.runs.train.leading_epoch", lambda *_: 1)
+    monkeypatch.setattr("robustnb.runs.train.beats_the_last", lambda *_: True)
     run, images = tiny(model="helpers:with_batchnorm", mean=0.3, std=0.4), digits.test_images / 255
     states = {
         "best": load_file(run.export("plain.safetensors")),

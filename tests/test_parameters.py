@@ -9,8 +9,8 @@ from helpers import TINY, tiny
 
 import robustnb as rn
 from robustnb.__main__ import main
+from robustnb.methods.sd import TABLE_1
 from robustnb.runs.presets import resolve
-from robustnb.runs.recipes import SD_TABLE_1
 from robustnb.runs.settings import read_parameters
 from robustnb.training.schedules import read_schedule
 
@@ -103,7 +103,7 @@ def test_a_row_of_sds_table_1(digits):
     assert factors == [1, 0.1, 0.1, 0.01]
 
 
-@pytest.mark.parametrize(("base", "dataset"), SD_TABLE_1)
+@pytest.mark.parametrize(("base", "dataset"), TABLE_1)
 def test_a_base_differs_from_its_sd_run_in_sd_alone(digits, base, dataset):
     plain, added = (resolved(digits, dataset=dataset, method=m) for m in (base, f"{base}+sd"))
     assert [key for key in plain if plain[key] != added[key]] == ["method"]

@@ -41,6 +41,13 @@ def test_quick_keeps_sgd_outside_the_searchs_range(given):
     assert (found["steps"], found["muon_lr"], found["ema"]) == (2, 0, None)
 
 
+def test_auto_gives_sd_a_small_copy_of_its_recipe():
+    found = resolved(method="at+sd", preset="auto")
+    assert (found["preset"], found["steps"], found["muon_lr"]) == ("mini", 2, 0)
+    assert found["augment"] and found["shift"] and found["flip"]
+    assert resolved(preset="auto")["preset"] == "quick"
+
+
 def test_a_long_run_is_regularised():
     for found in (resolved(epochs=11), resolved(preset="fast")):
         assert (found["shift"], found["muon_decay"], found["muon_lr"]) == (2, 0.1, 0.02)

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from helpers import (
     tiny,
     weights,
 )
+from scipy.stats import binomtest
 
 import robustnb as rn
 from robustnb.methods.catalogue import PARTS
@@ -145,14 +147,40 @@ def test_tensorboard_has_every_epoch_whenever_it_is_switched_on():
         assert [event.value for event in events] == pytest.approx(run.history.loss.tolist())
 
 
-def test_the_best_checkpoint_is_chosen_on_validation(monkeypatch):
-    scores, measure = iter([0.3, 0.6, 0.5]), module.measure
-    monkeypatch.setattr(module, "measure", lambda t: measure(t) | {"val_robust": next(scores)})
-    interrupted(2, epochs=3, run_dir="run")
-    second = weights("run")
-    assert tiny(epochs=3, run_dir="run").results["epoch"] == {"best": 2, "last": 3}
-    torch.testing.assert_close(weights("run", "best"), second, rtol=0, atol=0)
-    assert not torch.equal(weights("run")["6.weight"], second["6.weight"])
+@pytest.mark.parametrize("ema", [None, 0.5])
+def test_an_epoch_that_is_clearly_more_robust_stays_the_best(ema):
+    given = {"model": "mlp", "epochs": 4, "train_size": 600, "val_size": 200, "lr": 0.1, "ema": ema}
+    given |= {"method": "at+wrecker", "schedule": "constant", "run_dir": "run"}
+
+    @rn.register
+    class Wrecker(rn.AddOn):
+        name = "wrecker"
+
+        def select(self, step):
+            if step.progress >= 0.75:
+                step.labels = 9 - step.labels
+
+    interrupted(3, **given)
+    epoch, leader = rn.load_run("run").history.best_epoch.iloc[-1], weights("run", "best")
+    run = tiny(**given)
+    assert run.results["epoch"] == {"best": epoch, "last": 4} and epoch < 4
+    torch.testing.assert_close(weights("run", "best"), leader, rtol=0, atol=0)
+    assert run.results["accuracy"]["last"]["clean"] < 0.5 < run.results["accuracy"]["best"]["clean"]
+
+
+def test_an_epoch_that_leads_by_luck_gives_way_to_the_last():
+    run = tiny(model="mlp", epochs=12, train_size=100, val_size=10, seed=1)
+    margin = run.history.val_margin
+    assert margin.max() > margin.iloc[-1] and run.results["epoch"]["best"] == 12
+    torch.testing.assert_close(weights(run.path, "best"), weights(run.path), rtol=0, atol=0)
+
+
+def test_the_sign_test_agrees_with_scipy():
+    for wins, losses in product(range(1, 120, 7), range(0, 90, 3)):
+        correct = torch.tensor([True] * wins + [False] * losses + [True, False])
+        rival = torch.cat([~correct[:-2], correct[-2:]])
+        p = binomtest(wins, wins + losses, alternative="greater").pvalue
+        assert monitor.clearly_better(correct, rival) == (p < 0.025)
 
 
 def test_the_test_set_plays_no_part_in_training(digits):
@@ -262,7 +290,7 @@ def test_a_collapse_that_training_recovers_from_is_not_among_the_results(monkeyp
 def test_catastrophic_overfitting_is_reported(monkeypatch):
     """Stand in for it with a validation attack whose ten steps break what one step does not."""
 
-    def attack(network, clean, labels, threat, steps, generator):
+    def attack(network, clean, labels, threat, steps, *_):
         return clean if steps == 1 else torch.zeros_like(clean)
 
     monkeypatch.setattr(monitor, "pgd_examples", attack)

@@ -12,9 +12,9 @@ import pandas as pd
 import torch
 
 from robustnb.data.load import load_dataset
+from robustnb.methods.sd import TABLE_1
 from robustnb.plots.pages import write_csv
 from robustnb.runs.plan import plan
-from robustnb.runs.recipes import SD_TABLE_1
 from robustnb.runtime.files import write_tensors
 
 read_once = functools.cache(load_dataset)
@@ -23,7 +23,7 @@ COMPARATORS = ["mart", "gairat", "fat", "sat", "lbgat", "bilateral", "lat", "fs+
 COMPARATORS += [
     f"{base}+{addon}" for addon in ("scr", "rat", "las") for base in ("at", "trades", "at+awp")
 ]
-ROWS = [(base + addon, dataset, "auto") for base, dataset in SD_TABLE_1 for addon in ("+sd", "")]
+ROWS = [(base + addon, dataset, "auto") for base, dataset in TABLE_1 for addon in ("+sd", "")]
 ROWS += [
     (method, "cifar10", "tart")
     for method in ("clean", *TART_BASES, *(f"{b}+tart" for b in TART_BASES))

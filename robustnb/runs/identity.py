@@ -58,8 +58,11 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's settings. One that names no `attack_precision` had no quantised attack."""
-    return {"attack_precision": "same", **config["settings"]}
+    """A run's settings, with the values that an earlier release left unsaid."""
+    settings = {"attack_precision": "same", **config["settings"]}
+    if "sd_form" in settings and settings["sd_form"] != "rate":
+        settings["sd_omega"] = settings["sd_omega"] or 0.05
+    return settings
 
 
 def identity(config: Mapping[str, Any]) -> dict[str, Any]:

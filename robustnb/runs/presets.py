@@ -19,6 +19,7 @@ from ..data.dataset import Dataset
 from ..data.load import standard_name
 from ..evaluation.attacks import attack_names, check_attacks
 from ..methods.catalogue import method_defaults, method_options, parse_method
+from ..methods.sd import SD, nearest_row, strength
 from ..models.int8 import has_int8
 from ..models.pretrained import is_pretrained
 from .recipes import Recipe, modern_recipe, paper_recipe
@@ -30,6 +31,7 @@ from ..runtime.errors import InputError
 PRESETS = {
     "quick": "A small network and a short attack: about ten minutes on a CPU.",
     "fast": "A longer run with Muon: about 40 minutes on a CPU, by estimate.",
+    "mini": "A small copy of SD's recipe, with SGD and shifts: a quarter of an hour on a CPU.",
     "paper": "The recipe of the method's paper: hours or days on a GPU.",
     "modern": "Wang et al.'s recipe, with SiLU, label smoothing and EMA: days on a GPU.",
     "finetune": "Harden a pretrained model on your own images.",
@@ -63,7 +65,7 @@ def _searched(given: Mapping[str, Any], data: Dataset, name: str | None, epochs:
     }
 
 
-def _quick(given: Mapping[str, Any], data: Dataset, name: str | None) -> Recipe:
+def _plain(given: Mapping[str, Any], data: Dataset, name: str | None) -> Recipe:
     count = given.get("train_size", len(data.train_labels))
     values: Recipe = {"epochs": _epochs(350_000, count, data), "autoattack_size": 128}
     values["batch_size"] = 128 if count >= 5000 else 64 if count >= 500 else 16
@@ -83,7 +85,17 @@ def _quick(given: Mapping[str, Any], data: Dataset, name: str | None) -> Recipe:
             "attacks": "pgd20",
             "tart_tangent": "exact",
         }
+    return values
+
+
+def _quick(given: Mapping[str, Any], data: Dataset, name: str | None) -> Recipe:
+    values = _plain(given, data, name)
     return values | _searched(given, data, name, values["epochs"])
+
+# %% ../../nbs/lib/runs/presets.ipynb #e16ed9ff
+def _mini(given: Mapping[str, Any], data: Dataset, name: str | None) -> Recipe:
+    count = given.get("train_size", len(data.train_labels))
+    return _plain(given, data, name) | {"epochs": _epochs(850_000, count, data), "val_size": 2000}
 
 # %% ../../nbs/lib/runs/presets.ipynb #242b6fe3
 def _fast(given: Mapping[str, Any], data: Dataset, name: str | None, cuda: bool) -> Recipe:
@@ -130,6 +142,8 @@ def _preset(given: Mapping[str, Any], data: Dataset, cuda: bool) -> Recipe:
     recipe = paper_recipe(book, tuple(given["method"].split("+")), name)
     if choice == "auto":
         choice = "paper" if book != "auto" or (cuda and recipe) else "quick"
+        if choice == "quick" and "sd" in given["method"].split("+"):
+            choice = "mini" if _searched(given, data, name, 0) else "quick"
     if choice != "paper":
         if book != "auto":
             raise InputError(
@@ -137,6 +151,7 @@ def _preset(given: Mapping[str, Any], data: Dataset, cuda: bool) -> Recipe:
             )
         makers: dict[str, Callable[[], Recipe]] = {
             "quick": lambda: _quick(given, data, name),
+            "mini": lambda: _mini(given, data, name),
             "fast": lambda: _fast(given, data, name, cuda),
             "modern": lambda: modern_recipe(given, name),
             "finetune": lambda: _finetune(given, data),
@@ -163,6 +178,17 @@ def _attack_precision(chosen: Settings, device: torch.device) -> str:
     long = chosen.steps >= 5 and re.fullmatch(r"preactresnet18|wrn-\d+-\d\d", chosen.model)
     tried = chosen.method.split("+")[0] == "at" and chosen.norm == "linf"
     return "int8" if slow and long and tried and device.type == "cpu" and has_int8() else "same"
+
+
+def _sd_defaults(chosen: Settings, given: Mapping[str, Any], data: Dataset) -> Recipe:
+    """What SD would choose for itself, so that the run records it."""
+    dataset = standard_name(chosen.dataset)
+    row = nearest_row(tuple(chosen.method.split("+")), len(data.classes), dataset)
+    form = given.get("sd_form", "mcr2" if row.gamma == 1 else SD.form)
+    held_out = 0 if data.validation else chosen.val_size
+    batch_size = min(chosen.batch_size, chosen.train_size or len(data.train_labels) - held_out)
+    options = strength(row, batch_size, form) | {"form": form}
+    return {f"sd_{name.rstrip('_')}": value for name, value in options.items() if value is not None}
 
 
 def resolve(given: Mapping[str, Any], data: Dataset) -> dict[str, Any]:
@@ -217,6 +243,8 @@ def resolve(given: Mapping[str, Any], data: Dataset) -> dict[str, Any]:
             "An extra or randomly cropped image has no tangent space of its own. Set "
             "tart_tangent to pca."
         )
+    if SD in parts:
+        values = _sd_defaults(chosen, given, data) | values
     options = method_options(parts).items()
     return found | {
         name: o.read(values[name]) if name in values else o.default for name, o in options

@@ -28,9 +28,10 @@ class _Subject:
     )
     method: str = option("at", "One base and any add-ons, such as trades+awp+sd.")
     model: str = option("small", MODEL_HELP)
-    preset: Literal["auto", "quick", "fast", "paper", "modern", "finetune"] = option(
+    preset: Literal["auto", "quick", "mini", "fast", "paper", "modern", "finetune"] = option(
         "auto",
-        "Where other values come from. auto: paper on CUDA if there is a recipe, else quick.",
+        "Where other values come from. auto: paper on CUDA if there is a recipe; else mini for SD "
+        "on photographs; else quick.",
     )
     recipe: Literal["auto", "sd", "tart", "authors"] = option(
         "auto", "Whose schedule the paper preset follows."

@@ -32,13 +32,14 @@ from robustnb.runs.logging import (
     tensorboard_callback,
 )
 from .loop import Loop
-from .monitor import best_epoch, measure, training_warnings
+from .monitor import beats_the_last, leading_epoch, measure, training_warnings
 from .plan import Plan, plan
 from .results import finished_run, write_results
 from .run import Run
 from .settings import all_parameters
 from ..runtime.device import naming_the_remedy, synchronise
 from ..runtime.errors import InputError
+from ..runtime.files import read_tensors
 from ..runtime.options import Parameter
 from ..runtime.progress import duration, say
 from ..runtime.randomness import seeded
@@ -115,7 +116,11 @@ def _fit(loop: Loop, folder: RunFolder, callbacks: Sequence[Callback], runs_afte
         for epoch in range(first, settings.epochs):
             notes = loop.train_epoch(epoch, None, progress if epoch == first else None, clock)
             history.append(row := {"epoch": epoch + 1, **notes, **measure(loop)})
-            best = best_epoch(history, settings)
+            best = leading_epoch(history, settings)
+            if best < epoch + 1 == settings.epochs:
+                leader = loop.group.once(lambda: read_tensors(folder.path / "best.safetensors"))
+                best = best if beats_the_last(loop, leader) else settings.epochs
+            row["best_epoch"] = best
             folder.save({"history": history, "best_epoch": best, "trainer": loop.state_dict()})
             clock.saved = time.monotonic()
             pace = (clock.saved - began) / (epoch + 1 - first)
