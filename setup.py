@@ -24,5 +24,8 @@ setup(
         "onnx": ["onnx", "onnxscript"],
         "dev": project["dev_requirements"].split(),
     },
-    entry_points={"nbdev": ["robustnb = robustnb._modidx:d"]},
+    entry_points={
+        "console_scripts": ["robustnb = robustnb.__main__:main"],
+        "nbdev": ["robustnb = robustnb._modidx:d"],
+    },
 )

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import robustnb as rn
+from robustnb.runs.build import build_run
 
 ROOT = Path(__file__).resolve().parents[1]
 TINY = {
@@ -75,6 +77,23 @@ def interrupted(after, **parameters):
 
     with pytest.raises(Killed):
         tiny(**parameters, callbacks=[stop])
+
+
+@contextmanager
+def held_by_another(**parameters):
+    """A block in which a tiny run's folder is in use."""
+    with ExitStack() as held:
+        build_run(TINY | parameters).folder.claim(held)
+        yield
+
+
+def blank_data(name, count=50_000):
+    """A data set with the shape of a standard one, which takes no memory."""
+    classes = {"cifar100": 100, "tiny-imagenet": 200}.get(name, 10)
+    shape = {"mnist": (1, 28, 28), "tiny-imagenet": (3, 64, 64)}.get(name, (3, 32, 32))
+    images = torch.zeros(1, *shape, dtype=torch.uint8).expand(count, -1, -1, -1)
+    labels = torch.arange(count) % classes
+    return rn.Dataset(name, images, labels, images[:9], labels[:9], [*map(str, range(classes))])
 
 
 def in_a_process(function, *arguments):

@@ -1,16 +1,26 @@
 """Studies: their statistics, their report, and their behaviour when runs stop or fail."""
 
+import multiprocessing
+import os
+import shlex
+import shutil
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import chdir, nullcontext
 from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import TINY, Killed, contents
+import submitit
+import torch
+from helpers import ROOT, TINY, Killed, contents, flags, held_by_another, same_weights
 from scipy import stats
+from tiny import Pairing
 
 import robustnb as rn
 from robustnb.__main__ import main
-from robustnb.runs.loop import Loop
-from robustnb.runs.plan import plan
+from robustnb.runs.build import build_run
+from robustnb.runs.training import Training
+from robustnb.runtime import code_hashes
 
 SMALL = TINY | {"model": "mlp", "epochs": 1, "attacks": "fgsm", "eval_size": 200}
 
@@ -41,19 +51,19 @@ def test_the_report_agrees_with_its_runs_and_with_scipy():
 
 
 def test_a_killed_study_goes_on_and_a_failure_is_reported(monkeypatch):
-    epoch = Loop.train_epoch
+    step = Training.step
 
-    def dies_in_sd(loop, *arguments):
-        if loop.settings.method == "at+sd":
+    def dies_in_sd(training, batch):
+        if training.config.method == "at+sd":
             raise Killed
-        return epoch(loop, *arguments)
+        return step(training, batch)
 
     arguments = ["compare", "--methods=at,wild=at[lr=1e30],at+sd", "--seeds=0", "--study-dir=study"]
     arguments += [f"--{name}={value}" for name, value in SMALL.items()]
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Loop, "train_epoch", dies_in_sd)
+        patch.setattr(Training, "step", dies_in_sd)
         main(arguments)
-    before = contents(first := plan(**SMALL).folder.path)
+    before = contents(first := build_run(SMALL).folder.path)
     with pytest.raises(SystemExit, match="1"):
         main(arguments)
     page = Path("study/README.md").read_text()
@@ -131,7 +141,7 @@ def test_a_method_is_tested_against_its_bases_curve(monkeypatch):
 
 
 def test_a_run_that_another_worker_holds_is_passed_over():
-    with plan(**SMALL, seed=1).folder.claimed():
+    with held_by_another(**SMALL, seed=1):
         assert rn.compare("at", "0,1", **SMALL).missing == {("at", 1): "not finished"}
     assert not rn.compare("at", "0,1", **SMALL).missing
 
@@ -150,9 +160,126 @@ def test_a_run_that_another_worker_holds_is_passed_over():
         ({"baselin": "at"}, "Did you mean 'baseline'"),
         ({"curve": "0.05", "sweep": "lr=0.1,0.2"}, "has no curve"),
         ({"seed": 3}, "sets seed itself"),
+        ({"sweep": dict.fromkeys(("steps", "shift", "split_seed"), range(100))}, "1,000,000 runs"),
+        ({"seeds": range(10**9)}, "the limit is 2,000"),
     ],
 )
 def test_a_bad_study_is_refused_before_any_run(given, message):
     with pytest.raises(rn.InputError, match=message):
         rn.compare(**SMALL | given)
     assert not list(Path().iterdir())
+
+
+def test_a_pair_differs_in_its_method_alone_or_the_table_says_in_what_else():
+    study = rn.compare("at,at+sd,at+las", "0", **SMALL, las_network="mlp", study_dir="study")
+    also = study.differences().also_differs_in
+    assert also.to_dict() == {"at+sd": "", "at+las": "step_size, steps"}
+    assert r"| step\_size, steps |" in Path("study/README.md").read_text()
+    study.finished["at+sd", 0].config["settings"]["epochs"] = 9  # as another recipe would
+    assert {*study.differences().index} == {"at+las"}
+
+
+def test_two_optimisers_that_differ_in_a_closed_over_value_are_two_runs():
+    def adam(beta):
+        return lambda model: torch.optim.Adam(model.parameters(), 0.01, (beta, 0.999))
+
+    rows = {"plain": {"optimiser": adam(0.0)}, "momentum": {"optimiser": adam(0.9)}}
+    study = rn.compare(rows, "0", baseline="plain", **SMALL)
+    assert not same_weights(*(run.path for run in study.finished.values()))
+    assert {*study.differences().also_differs_in} == {"the optimiser"}
+
+
+def test_a_study_opens_as_it_was_written_after_a_move_and_a_later_evaluation():
+    Path("project").mkdir()
+    with chdir("project"):
+        study = rn.compare("at,at+sd,wild=at[lr=1e30]", "0,1", None, "s", curve=0.05, **SMALL)
+        tables = [study.runs, study.differences(), study.against_curves()]
+        rn.train(run_dir=study.finished["at", 0].path, attacks="pgd10", eval_size=20)
+    shutil.move("project", "moved")
+    before, again = contents("moved"), rn.load_study("moved/s")
+    for table, read in zip(
+        tables, [again.runs, again.differences(), again.against_curves()], strict=True
+    ):
+        pd.testing.assert_frame_equal(table, read)
+    assert again.missing == study.missing != {} and contents("moved") == before
+
+
+def test_the_command_in_a_report_makes_it_again():
+    rows = {"at": "at", "it's $mine": {"method": "at+tiny:Pairing", "pairing_weight": 0.2}}
+    study = rn.compare(rows, [0, 1], {"eps": [4 / 255, 0.1]}, "study", eval_eps=0.1, **SMALL)
+    run = study.finished["it's $mine, eps=0.1", 1]
+    (line,) = [
+        line for line in (study.path / "README.md").read_text().splitlines() if "--seeds" in line
+    ]
+    Path("again").mkdir()
+    with chdir("again"):
+        assert main(shlex.split(run.command)[1:]) == 0 and Path("runs", run.path.name).exists()
+        assert main(shlex.split(line)[1:]) == 0
+    assert rn.load_study("again/study").runs.run.equals(study.runs.run)
+
+
+def test_a_users_method_brings_its_flags_to_the_command_line():
+    line = ["compare", "--methods=at,at+tiny:Pairing", "--pairing-weight=0.2", "--seeds=0"]
+    assert main([*line, "--study-dir=study", *flags(SMALL)]) == 0
+    record = rn.load_study("study").finished["at+tiny:Pairing", 0].config
+    assert (
+        record["parts"] == {"pairing": "tiny:Pairing"}
+        and record["settings"]["pairing_weight"] == 0.2
+    )
+
+
+def test_a_study_says_about_a_line_a_run_and_a_callback_knows_its_run(capsys):
+    seen = []
+
+    def note(row, model, run):
+        seen.append((run.label, run.settings.seed, run.path))
+
+    study = rn.compare("at,mine=at+sd", "0,1,2", callbacks=[note], **SMALL)
+    assert seen == [(label, seed, run.path) for (label, seed), run in study.finished.items()]
+    lines = capsys.readouterr().out.splitlines()
+    assert len([line for line in lines if not line.startswith("Warning")]) <= 6 + 8
+
+
+def note_the_process(row, model, run):
+    (run.path / "process.log").write_text(str(os.getpid()))
+
+
+def executor_of(kind):
+    if kind == "submitit":
+        executor = submitit.LocalExecutor("jobs")
+        executor.update_parameters(timeout_min=5)
+        return nullcontext(executor)
+    return ProcessPoolExecutor(2, multiprocessing.get_context(kind))
+
+
+@pytest.mark.parametrize(
+    "kind", ["fork", pytest.param("spawn", marks=pytest.mark.slow), "submitit"]
+)
+def test_an_executor_trains_what_one_process_would(kind, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([f"{ROOT}/tests", f"{ROOT}/tests/stored"]))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    rn.register(Pairing)
+    given = SMALL | {"methods": "at+pairing,wild=at[lr=1e30]", "seeds": "0"}
+    with executor_of(kind) as executor:
+        study = rn.compare(**given, executor=executor, callbacks=[note_the_process])
+    Path("alone").mkdir()
+    with chdir("alone"):
+        alone = rn.compare(**given)
+    ours, theirs = (each.finished["at+pairing", 0].path for each in (study, alone))
+    assert same_weights(ours, theirs) and ours.name == theirs.name
+    assert (ours / "process.log").read_text() != str(os.getpid())
+    assert study.missing == alone.missing and "FloatingPointError" in study.missing["wild", 0]
+
+
+def test_a_worker_with_other_code_is_refused(monkeypatch):
+    class Stale(ThreadPoolExecutor):
+        def submit(self, *arguments):
+            spec, source = code_hashes._sources["robustnb.methods.sd"]
+            monkeypatch.setitem(
+                code_hashes._sources, "robustnb.methods.sd", (spec, source + b"x = 1")
+            )
+            return super().submit(*arguments)
+
+    with Stale() as executor:
+        study = rn.compare("at,at+sd", "0", executor=executor, **SMALL)
+    assert [*study.finished] == [("at", 0)] and "methods/sd.py" in study.missing["at+sd", 0]

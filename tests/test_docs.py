@@ -14,17 +14,18 @@ from helpers import ROOT
 import robustnb as rn
 from robustnb.__main__ import main
 from robustnb.attacks.pgd import eps_text
+from robustnb.benchmark.timing import BenchmarkSettings
 from robustnb.data.load import OFFICIAL
 from robustnb.evaluation.attacks import SLOW
-from robustnb.experiments.timing import BenchmarkSettings
 from robustnb.methods import catalogue
-from robustnb.models.build import NETWORKS
-from robustnb.plots.pages import fill_in, markdown_table
+from robustnb.models.networks import NETWORKS
+from robustnb.outputs import fill_in
+from robustnb.plots.pages import markdown_table
 from robustnb.runs.checkpoints import EvaluationSettings
-from robustnb.runs.settings import Settings
+from robustnb.runs.config import GENERAL
 from robustnb.runtime.options import parameters_of
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("reports/**/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("reports/**/*.md")]
 
 
 EXAMPLES = {
@@ -75,7 +76,7 @@ def test_the_parameter_tables_are_current():
     page.write_text(stored.read_text())
     options = (o for part in catalogue.BUILT_IN for o in catalogue.options_of(part).values())
     tables = {
-        "train": parameters_of(Settings).values(),
+        "train": GENERAL.values(),
         "methods": options,
         "evaluate": parameters_of(EvaluationSettings).values(),
         "benchmark": parameters_of(BenchmarkSettings).values(),
@@ -108,5 +109,5 @@ def test_list_names_everything(capsys):
         line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines() if line[0] == " "
     ]
     described = {name.lstrip("+") for name, text in lines if text != "None"}
-    presets = {*get_args(parameters_of(Settings)["preset"].kind)} - {"auto"}
+    presets = {*get_args(GENERAL["preset"].kind)} - {"auto"}
     assert described >= {*catalogue.PARTS, *NETWORKS, "digits", *OFFICIAL, *presets, *SLOW, "fast"}

@@ -37,7 +37,7 @@ def folder():
 def test_it_opens(folder):
     run = rn.load_run(folder)
     assert run.settings.method == "at+sd" and list(run.history.epoch) == [1, 2]
-    assert run.results == json.loads(STORED["files"]["results.json"])
+    assert json.loads(STORED["files"]["results.json"]).items() <= run.results.items()
     logits = run.model(run.data().test_images[:2] / 255)
     torch.testing.assert_close(logits, torch.tensor(STORED["logits"]), rtol=1e-4, atol=1e-4)
 

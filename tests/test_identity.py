@@ -1,18 +1,24 @@
 """What makes a new run, what does not, and the evaluations that are stored beside one."""
 
 import importlib
-import json
+import shutil
+import subprocess
+import threading
 import warnings
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY, contents, interrupted, tiny
+from helpers import ROOT, TINY, contents, convolutional, interrupted, python, same_weights, tiny
 
 import robustnb as rn
+from robustnb.__main__ import main
 from robustnb.evaluation import suite
+from robustnb.methods.catalogue import PARTS
+from robustnb.methods.sd import SD
 from robustnb.runs import presets
+from robustnb.runs.build import build_run
 
 
 @pytest.fixture
@@ -74,25 +80,42 @@ def test_a_strengthened_attack_never_returns_its_old_figure(monkeypatch):
     assert tiny(**given).results["accuracy"]["best"]["pgd10"] < weak - 0.1
 
 
-def test_a_named_run_outlives_a_change_of_default(monkeypatch, capsys):
-    interrupted(1, run_dir="run")
-    tiny(run_dir="chosen", lr=0.1)
-    quick = presets._quick
-    monkeypatch.setattr(presets, "_quick", lambda *given: quick(*given) | {"lr": 0.3})
-    assert tiny(run_dir="run").history.lr.equals(rn.load_run("chosen").history.lr)
-    assert "in place of today's defaults: lr=0.1" in capsys.readouterr().out
-    for given in ({"run_dir": "chosen"}, {"run_dir": "run", "preset": "fast"}):
+def test_a_named_run_takes_what_is_left_out_from_its_folder(monkeypatch):
+    interrupted(1, method="trades+sd", seed=2, run_dir="run")
+    whole = tiny(method="trades+sd", seed=2, run_dir="whole")
+    quick = presets._TABLES["quick"]
+    monkeypatch.setitem(presets._TABLES, "quick", lambda s: quick(s) | {"lr": 0.3, "ema": 0.9})
+    assert same_weights(rn.train(run_dir="run").path, whole.path)
+    for given in ({"lr": 0.3}, {"preset": "fast"}, {"sd_gamma": 0.1}):
         with pytest.raises(rn.InputError, match="different settings"):
-            tiny(**given)
+            rn.train(run_dir="run", **given)
 
 
-def test_a_default_name_is_found_by_its_values(monkeypatch):
-    path, quick = tiny().path, presets._quick
-    config = json.loads((path / "config.json").read_text())
-    del config["settings"]["muon_decay"]  # as if it were older than that parameter
-    (path / "config.json").write_text(json.dumps(config))
-    monkeypatch.setattr(presets, "_quick", lambda *given: quick(*given) | {"lr": 0.3})
+def test_a_default_name_follows_the_values_and_not_what_was_typed(monkeypatch):
+    path, quick = tiny().path, presets._TABLES["quick"]
+    monkeypatch.setitem(presets._TABLES, "quick", lambda s: quick(s) | {"lr": 0.3})
     assert tiny(lr=0.1).path == path != tiny().path
+
+
+def test_resume_needs_only_the_folder():
+    start = tiny(model="helpers:with_batchnorm", run_dir="start").path
+    given = {"model": "helpers:with_batchnorm", "weights": start, "method": "at+tiny:Pairing"}
+    whole = tiny(**given, run_dir="whole")
+    interrupted(1, **given, run_dir="run")
+    shutil.rmtree(start)
+    del PARTS["pairing"]
+    assert main(["resume", shutil.move("run", "moved")]) == 0
+    assert same_weights("moved", whole.path)
+
+
+def test_a_run_of_python_objects_is_given_them_again(digits):
+    given = {"model": convolutional(), "dataset": replace(digits, name="mine")}
+    whole = tiny(**given, optimiser=adam(0.01), run_dir="whole")
+    interrupted(1, **given, optimiser=adam(0.01), run_dir="run")
+    with pytest.raises(rn.InputError, match="model and optimiser and dataset again"):
+        rn.load_run("run").resume()
+    run = rn.load_run("run", convolutional(), given["dataset"]).resume(optimiser=adam(0.01))
+    assert same_weights(run.path, whole.path) and len(run.config["code"]) == 1
 
 
 @pytest.mark.parametrize("run_dir", [None, "run"])
@@ -159,29 +182,152 @@ def edit(monkeypatch):
 OWN = {"model": "mine:net", "method": "at+mine:Penalty", "attacks": "fgsm"}
 
 
+def folder_of(**given):
+    return build_run(TINY | given).folder.path
+
+
 @pytest.mark.parametrize(
-    "change", [("flatten(1)", "flatten(1) - 0.5"), ("square", "abs"), (").mean", ").sum")]
+    "change",
+    [
+        ("flatten(1)", "flatten(1) - 0.5"),
+        ("square", "abs"),
+        ("0.01", "0.5"),
+        ("1.75", "0.5"),
+        ("def prepared", "def unused(): pass\ndef prepared"),
+    ],
 )
-def test_editing_a_function_that_is_called_makes_a_new_run(change, edit):
+def test_any_edit_of_an_imported_module_makes_a_new_run(change, edit, capsys):
     first = tiny(**OWN)
     edit(*change)
     assert tiny(**OWN).path != first.path
-    with pytest.raises(rn.InputError, match=r"code has changed.*another run_dir"):
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "resume" in line]
+    assert first.path.name in line and "tools.py" in line
+    with pytest.raises(rn.InputError, match=r"code has changed.*: tools\.py\..*resume"):
         tiny(**OWN, run_dir=first.path)
-    edit("def prepared", "def mean(): pass\ndef prepared")
-    assert tiny(**OWN).path == first.path
 
 
-@pytest.mark.parametrize(
-    ("name", "value"), [("WEIGHT", "0.01"), ("outer", "1.25"), ("inner", "1.75")]
-)
-def test_editing_a_constant_is_remarked_on(name, value, edit, capsys):
-    first = tiny(**OWN)
-    assert tiny(**OWN).path == first.path and "code has changed" not in capsys.readouterr().out
-    edit(value, "0.5")
-    assert tiny(**OWN).path == first.path and f"{name} had another" in capsys.readouterr().out
-    rn.compare(OWN["method"], "0", **TINY | {"model": OWN["model"], "attacks": "fgsm"})
-    assert f"{name} had another" in capsys.readouterr().out
+def test_comments_docstrings_and_layout_do_not_count(edit):
+    first = folder_of(**OWN)
+    edit("def _flat(x):", '# a note\n\n\ndef _flat(\n    x,\n):\n    """Flatten."""')
+    assert folder_of(**OWN) == first
+
+
+def test_a_value_that_is_set_from_outside_counts(edit, monkeypatch):
+    first = folder_of(**OWN)
+    monkeypatch.setitem(importlib.import_module("tools").SCALES, "outer", 2)
+    assert folder_of(**OWN) != first
+
+
+def test_an_edit_that_is_not_imported_yet_never_passes_for_the_new_code(edit):
+    Path("tools.py").write_text(TOOLS.replace("x.flatten(1)", "2 * x.flatten(1)"))
+    with_old_code = folder_of(**OWN)
+    edit("x.flatten(1)", "2 * x.flatten(1)")
+    assert folder_of(**OWN) != with_old_code
+
+
+def test_resume_goes_on_under_new_code_and_that_run_is_never_reused(edit):
+    interrupted(1, **OWN)
+    (path,) = Path("runs").absolute().glob("digits-*")
+    edit("0.01", "0.5")
+    code = rn.load_run(path).resume().config["code"]
+    assert [entry["from_step"] for entry in code] == [0, 4]
+    assert folder_of(**OWN) != path
+    edit()
+    assert folder_of(**OWN) != path
+
+
+SCRIPT = """
+import torch
+SCALE = 2
+
+def scaled(x):
+    return SCALE * x
+
+class Net(torch.nn.Sequential):
+    def __init__(self, shift):
+        super().__init__(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+        self.shift = shift
+
+    def forward(self, x):
+        import late
+        return late.squash(super().forward(scaled(x) + self.shift)) if "a" in {"a", "b"} else x
+
+torch.manual_seed(0)
+model = Net(shift=1)
+unused = 1
+"""
+
+
+def test_in_a_script_only_what_the_run_uses_counts(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+
+    def folder(old="", new="", squash="x"):
+        Path("late.py").write_text(f"def squash(x): return {squash}")
+        importlib.invalidate_caches()
+        importlib.reload(importlib.import_module("late"))
+        exec(SCRIPT.replace(old, new), names := {"__name__": "__main__"})
+        return folder_of(model=names["model"])
+
+    same = [("unused = 1", "unused = 2"), ("    return SCALE", '    "Scale."\n\n    return SCALE')]
+    assert {folder(*change) for change in same} == {folder()}
+    changes = [("SCALE = 2", "SCALE = 3"), ("shift=1", "shift=2"), ("SCALE *", "SCALE +")]
+    assert len({folder(), folder(squash="x.tanh()"), *(folder(*c) for c in changes)}) == 5
+
+
+def adam(lr, kind=torch.optim.Adam, *more):
+    return lambda model: kind(model.parameters(), lr, *more)
+
+
+def test_a_closures_values_count():
+    makers = [(0.01,), (0.02,), (0.01, torch.optim.SGD)]
+    makers += [(0.01, torch.optim.AdamW, betas) for betas in ((0.9, 0.999), (0.0, 0.5))]
+    folders = [folder_of(optimiser=adam(*each)) for each in makers]
+    assert len({*folders}) == 5 and folder_of(optimiser=adam(0.01)) == folders[0]
+
+
+def test_what_cannot_be_hashed_is_never_reused(capsys):
+    lock = threading.Lock()
+
+    def optimiser(model):
+        with lock:
+            return torch.optim.SGD(model.parameters(), 0.1)
+
+    assert tiny(optimiser=optimiser).path != tiny(optimiser=optimiser).path
+    assert "cannot hash the optimiser" in capsys.readouterr().out
+
+
+def test_a_method_that_is_patched_in_a_notebook_makes_a_new_run(monkeypatch):
+    first, base = folder_of(method="at+sd"), folder_of(method="at")
+    monkeypatch.setattr(SD, "penalty", lambda self, step: None)
+    assert folder_of(method="at+sd") != first and folder_of(method="at") == base
+
+
+STUDY = """
+import robustnb as rn
+study = rn.compare("at,at+sd", "0", model="mlp", epochs=1, train_size=64, attacks="none")
+print("RUNS", *study.runs.run)
+"""
+
+
+def test_editing_sd_retrains_its_runs_and_leaves_its_bases():
+    """Each process has another hash seed, so this also shows that a name does not depend on it."""
+    library = shutil.copytree(ROOT / "robustnb", "robustnb")
+    before = python("-c", STUDY, PYTHONHASHSEED="1").stdout.partition("RUNS")[2].split()
+    chapter = Path(library, "methods/sd.py")
+    chapter.write_text(chapter.read_text().replace("weight * self._", "3 * weight * self._"))
+    printed, _, after = python("-c", STUDY, PYTHONHASHSEED="2").stdout.partition("RUNS")
+    assert [a == b for a, b in zip(before, after.split(), strict=True)] == [True, False]
+    assert "robustnb/methods/sd.py" in printed and before[1] in printed
+
+
+def test_a_run_records_the_commit():
+    def git(*words):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+        return subprocess.check_output(["git", *identity, *words], text=True).strip()
+
+    git("init", "--quiet"), git("commit", "--quiet", "--allow-empty", "-m", "First")
+    assert tiny().config["code"][0]["commit"] == git("rev-parse", "HEAD")
 
 
 def test_no_stored_or_half_done_evaluation_outlives_an_edit(edit):

@@ -108,8 +108,7 @@ def test_stored_statistics_are_mentioned_only_when_others_were_given(capsys):
 
 
 def test_plain_weights_load_into_the_users_own_class(digits, monkeypatch):
-    monkeypatch.setattr("robustnb.runs.train.leading_epoch", lambda *_: 1)
-    monkeypatch.setattr("robustnb.runs.train.beats_the_last", lambda *_: True)
+    monkeypatch.setattr("robustnb.runs.fit.best_epoch", lambda *_: 1)
     run, images = tiny(model="helpers:with_batchnorm", mean=0.3, std=0.4), digits.test_images / 255
     states = {
         "best": load_file(run.export("plain.safetensors")),
@@ -129,7 +128,7 @@ def test_an_export_replaces_only_an_export(trained):
     torch.save({"model": torch.load("twice.pt"), "notes": "mine"}, "mine.pt")
     for file in (Path("mine.pt"), trained.path / "last.safetensors"):
         before = file.read_bytes()
-        with pytest.raises(rn.InputError, match="no export of robustnb's"):
+        with pytest.raises(rn.InputError, match="no export of this run"):
             trained.export(file)
         assert file.read_bytes() == before
     with pytest.raises(rn.InputError, match=r"Cannot export to m\.h5"):

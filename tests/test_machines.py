@@ -5,22 +5,17 @@ import fcntl
 import os
 import signal
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, in_a_process, tiny, with_batchnorm
+from helpers import TINY, held_by_another, in_a_process, tiny, with_batchnorm
 from torch import nn
 
 import robustnb as rn
 from robustnb.geometry.tangent import sampled_basis
-from robustnb.runs.plan import plan
-from robustnb.runs.presets import resolve
-from robustnb.runs.settings import read_parameters
+from robustnb.runs.build import build_run
 from robustnb.runtime import device, files
-from robustnb.studies.compare import _with_one_recipe
-from robustnb.studies.grid import configurations
 
 
 def test_with_an_old_driver_it_runs_on_the_cpu_and_says_why(monkeypatch):
@@ -112,8 +107,8 @@ def test_memory_checks_see_the_job_the_gpu_and_train_size(monkeypatch):
     monkeypatch.setattr(device, "_cgroup_room", lambda: [200 * 40 * 40 * 1.5])
     given = TINY | {"dataset": "d.npz", "image_size": 40, "model": "mlp"}
     with pytest.raises(rn.InputError, match="smaller image_size or train_size"):
-        plan(**given | {"train_size": None})
-    assert plan(**given | {"train_size": 32}).folder.config["data"]["train"] == 32
+        build_run(given | {"train_size": None})
+    assert build_run(given | {"train_size": 32}).folder.record["data"]["train"] == 32
     for name, value in (
         ("mem_get_info", (100, 999)),
         ("memory_reserved", 50),
@@ -138,7 +133,7 @@ def test_a_killed_job_resumes_where_there_is_no_flock(monkeypatch):
     assert in_a_process(killed_without_flock) == -signal.SIGKILL and Path("run/.lease").exists()
     monkeypatch.setattr(fcntl, "flock", no_flock)
     monkeypatch.setattr(files, "LEASE", 0.5)
-    with plan(**TINY, run_dir="run").folder.claimed(), pytest.raises(rn.InputError, match="in use"):
+    with held_by_another(run_dir="run"), pytest.raises(rn.InputError, match="in use"):
         tiny(run_dir="run")
     assert len(tiny(run_dir="run").history) == 2
 
@@ -152,37 +147,5 @@ class Late(nn.Sequential):
 
 def test_a_weight_whose_first_gradient_comes_late_is_trained():
     model = Late(nn.Linear(64, 10), nn.Linear(10, 10))
-    assert not plan(**TINY, model=model).loop.optimiser.defaults["fused"]
+    assert not build_run(TINY | {"model": model}).training.optimiser.defaults["fused"]
     assert not torch.equal(tiny(model=model).model[1].weight, model[1].weight)
-
-
-@pytest.mark.parametrize(
-    ("methods", "expected"),
-    [
-        ("at,at+sd,at+tart", {("sd", "wrn-34-10", 400)}),
-        ("mart,mart+tart,at", {("tart", "wrn-32-10", 100)}),
-        ("fat,at+sd", {("auto", "small", 30)}),
-        ("fat,fat+sd", {("auto", "small", 30)}),
-        ("at,mine=at+tart[recipe=tart]", {("sd", "wrn-34-10", 400), ("tart", "wrn-32-10", 100)}),
-    ],
-)
-def test_a_study_on_cuda_has_one_recipe(methods, expected, digits, monkeypatch):
-    for module in ("studies.compare", "runs.presets"):
-        monkeypatch.setattr(f"robustnb.{module}.pick_device", lambda _: torch.device("cuda"))
-    grid = _with_one_recipe(
-        configurations(methods, None, {"dataset": "cifar10", "precision": "fp32"})
-    )
-    found = [SimpleNamespace(**resolve(read_parameters(c.parameters), digits)) for c in grid]
-    assert {(f.recipe, f.model, f.epochs) for f in found} == expected
-
-
-def test_a_pair_that_differs_in_more_than_its_method_is_not_tested():
-    @rn.register
-    class Longer(rn.AddOn):
-        name = "longer"
-
-    study = rn.compare("at,at+longer,at+las", "0", **TINY, model="mlp", las_network="mlp")
-    assert list(study.differences().index) == ["at+longer", "at+las"]
-    study.finished["at+longer", 0].config["settings"]["epochs"] = 9  # as another recipe would
-    assert list(study.differences().index) == ["at+las"]
-    assert [apart for *_, apart in study.pairs()] == [["epochs"], []]

@@ -7,7 +7,7 @@ import torch
 from helpers import convolutional, tiny, with_batchnorm
 
 import robustnb as rn
-from robustnb.data.sources import Source
+from robustnb.data.batches import BatchLoader
 from robustnb.methods.catalogue import BUILT_IN
 
 BASES = [part.name for part in BUILT_IN if issubclass(part, rn.Base)]
@@ -36,7 +36,7 @@ def trainer_of(method, model=None, device="cpu", **settings):
 
 def accuracy_after_training(method, digits, **settings):
     """Clean and robust accuracy at 0.15, after 88 steps."""
-    trainer, source = trainer_of(method, total_steps=88, **settings), Source(digits.train, 64)
+    trainer, source = trainer_of(method, total_steps=88, **settings), BatchLoader(digits.train, 64)
     for epoch in range(4):
         for batch in source.epoch(epoch):
             trainer.step(batch.images, batch.labels, batch.indices)

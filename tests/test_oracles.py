@@ -15,7 +15,6 @@ from torch import nn
 
 from robustnb.attacks.objectives import carlini_wagner, margins
 from robustnb.attacks.pgd import Threat, pgd
-from robustnb.data.dataset import Samples
 from robustnb.methods.awp import AWP
 from robustnb.methods.bilateral import bilateral_targets
 from robustnb.methods.fat import FAT
@@ -33,6 +32,7 @@ from robustnb.methods.trades import TRADES, trades_loss
 from robustnb.models.build import build_model
 from robustnb.models.network import Network, Output
 from robustnb.runtime.group import ALONE
+from robustnb.samples import Samples
 
 ORACLES = json.loads(Path(__file__).with_name("oracles.json").read_text())
 

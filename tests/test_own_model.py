@@ -53,7 +53,7 @@ def test_a_module_is_copied_trained_and_resumed():
     assert torch.equal(rn.load_run("whole", Homely()).model.head.weight, run.model.head.weight)
     with pytest.raises(rn.InputError, match="load_run"):
         _ = rn.load_run("whole").model
-    with pytest.raises(rn.InputError, match="first weights"):
+    with pytest.raises(rn.InputError, match="starting weights"):
         tiny(model=Homely(), **parameters, run_dir="whole")
 
 

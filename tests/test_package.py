@@ -1,23 +1,44 @@
 """The shape of the package: its floors, its imports, and its installed form."""
 
 import ast
+import re
 import shutil
+from importlib.util import resolve_name
 from pathlib import Path
 
 from helpers import ROOT, TINY, flags, python
 
-FLOORS = {"runtime": 0, "data": 1, "models": 2, "attacks": 3, "geometry": 3}
-FLOORS |= {"methods": 4, "evaluation": 4, "analysis": 4, "training": 5, "runs": 6}
-FLOORS |= {"plots": 7, "studies": 8, "experiments": 9}
+PAPERS_LAYER = re.compile(
+    r"robustnb(\.(runtime|samples|attacks|geometry|methods|training|theory)(\..*)?"
+    r"|\.models\.(adapter|network|networks|folding|int8|autoencoder))?"
+)
+FLOORS = {"runtime": 0, "samples": 1, "models": 2, "attacks": 3, "geometry": 4, "methods": 5}
+FLOORS |= {"training": 6, "theory": 6, "data": 7, "migrations": 7, "outputs": 7, "evaluation": 8}
+FLOORS |= {"runs": 9, "plots": 10, "studies": 11, "benchmark": 12}
+
+
+def imports():
+    """Each of our modules, with each of our modules that it imports."""
+    for path in ROOT.glob("robustnb/**/[!_]*.py"):
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom):
+                name = "." * node.level + (node.module or "")
+                used = resolve_name(name, module.rpartition(".")[0])
+                if used.startswith("robustnb."):
+                    yield module, used
+
+
+def test_the_papers_layer_imports_nothing_from_the_workbench():
+    inside = [(module, used) for module, used in imports() if PAPERS_LAYER.fullmatch(module)]
+    assert len(inside) > 100
+    assert [pair for pair in inside if not PAPERS_LAYER.fullmatch(pair[1])] == []
 
 
 def test_packages_import_only_from_lower_floors():
-    for path in ROOT.glob("robustnb/*/*.py"):
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and node.level != 1 and node.module:
-                used = node.module.removeprefix("robustnb.").split(".")[0]
-                if used in FLOORS and used != path.parent.name:
-                    assert FLOORS[used] < FLOORS[path.parent.name], (path, node.module)
+    for module, used in imports():
+        ours, theirs = module.split(".")[1], used.split(".")[1]
+        assert ours == theirs or FLOORS[theirs] < FLOORS[ours], (module, used)
 
 
 def test_the_installed_package_trains_without_the_notebook_tools():
@@ -35,3 +56,5 @@ def test_the_installed_package_trains_without_the_notebook_tools():
     )
     done = python("-c", script, "train", "--method=at+sd", *flags(TINY), PYTHONPATH="site")
     assert done.returncode == 0, done.stderr
+    listed = python("site/bin/robustnb", "runs", PYTHONPATH="site")
+    assert "runs/digits-at+sd-" in listed.stdout, listed.stderr

@@ -10,9 +10,9 @@ from helpers import TINY, tiny
 import robustnb as rn
 from robustnb.__main__ import main
 from robustnb.methods.sd import TABLE_1
+from robustnb.runs.config import read_parameters
 from robustnb.runs.presets import resolve
-from robustnb.runs.settings import read_parameters
-from robustnb.training.schedules import read_schedule
+from robustnb.training.optimisers import read_schedule
 
 
 @pytest.mark.parametrize(
@@ -75,6 +75,11 @@ def test_loose_spellings_are_the_same_run():
     assert rn.train(**TINY | loose).path == tidy.path
 
 
+@pytest.mark.parametrize("typed", ['["fgsm", "pgd20"]', "['fgsm', 'pgd20']", "[fgsm, pgd20]"])
+def test_a_list_may_be_typed_with_brackets(typed):
+    assert read_parameters({"attacks": typed})["attacks"] == "fgsm,pgd20"
+
+
 def test_the_command_line_reports_errors_without_a_traceback(capsys):
     assert main(["train", "--bach-size", "8"]) == 2
     assert (
@@ -84,7 +89,9 @@ def test_the_command_line_reports_errors_without_a_traceback(capsys):
 
 
 def resolved(digits, **given):
-    return resolve(read_parameters({"preset": "paper", "dataset": "cifar10"} | given), digits)
+    return resolve(
+        read_parameters({"preset": "paper", "dataset": "cifar10"} | given), digits
+    ).flat()
 
 
 def test_a_row_of_sds_table_1(digits):
@@ -122,7 +129,15 @@ def test_a_recipes_step_follows_the_users_budget(digits):
     assert resolved(digits, method="trades", recipe="authors")["step_size"] == 0.007
     assert resolved(digits, method="trades", recipe="authors", steps=7)["eval_eps"] == 8 / 255
     found = resolved(digits, method="trades", recipe="authors", eps="4/255")
-    assert (found["step_size"], found["eval_eps"]) == (1 / 255, 4 / 255)
+    assert (found["step_size"], found["eval_eps"]) == pytest.approx(
+        (0.007 / 0.031 * 4 / 255, 4 / 255)
+    )
+
+
+def test_a_typed_default_changes_nothing(digits):
+    plain = resolved(digits, method="trades", recipe="authors")
+    for name in ("norm", "eps", "steps"):
+        assert resolved(digits, method="trades", recipe="authors", **{name: plain[name]}) == plain
 
 
 def test_auto_is_paper_only_on_cuda_with_a_recipe(digits, monkeypatch):

@@ -12,9 +12,9 @@ from helpers import TINY, interrupted, same_weights, tiny, weights, with_batchno
 from test_methods import ADD_ONS, BASES, trainer_of
 
 import robustnb as rn
-from robustnb.data.dataset import Samples
-from robustnb.data.sources import Source
-from robustnb.runs.plan import plan
+from robustnb.data.batches import BatchLoader
+from robustnb.runs.build import build_run
+from robustnb.samples import Samples
 
 
 def watched_steps(monkeypatch, look):
@@ -69,7 +69,7 @@ def test_trades_smooths_only_its_clean_cross_entropy(mixed, digits):
 def test_cutmixs_targets_are_the_areas_of_the_classes():
     labels = torch.arange(64) % 8
     flat = Samples((labels + 1).byte().view(-1, 1, 1, 1).repeat(1, 1, 32, 32), labels)
-    source, kept = Source(flat, 16, mix_classes=8), []
+    source, kept = BatchLoader(flat, 16, mix_classes=8), []
     for batch in (batch for epoch in range(100) for batch in source.epoch(epoch)):
         classes = (255 * batch.images).round().long().flatten(1) - 1
         torch.testing.assert_close(batch.mixed, F.one_hot(classes, 8).float().mean(1))
@@ -121,7 +121,7 @@ def test_extra_data_takes_its_fraction_of_each_batch(save, monkeypatch):
         assert torch.equal(
             (255 * batch.images[extra, 0, 0, 0]).round() - 100, batch.labels[extra].float()
         )
-    held = plan(**TINY, extra_data="more.npz").loop.source.extra.images
+    held = build_run(TINY | {"extra_data": "more.npz"}).training.loader.extra.images
     assert isinstance(held, np.memmap) == (save is np.savez)
 
 
@@ -134,7 +134,7 @@ def test_adamw_follows_a_warm_up_and_a_cosine_and_spares_the_norms(monkeypatch):
     done = (np.arange(8) + 0.5) / 8
     factor = np.where(done < 0.25, done / 0.25, (1 + np.cos(np.pi * (done - 0.25) / 0.75)) / 2)
     assert rates == pytest.approx(1e-3 * factor)
-    optimiser = plan(**TINY | given).loop.optimiser
+    optimiser = build_run(TINY | given).training.optimiser
     decays = {(w.ndim > 1, g["weight_decay"]) for g in optimiser.param_groups for w in g["params"]}
     assert type(optimiser) is torch.optim.AdamW and decays == {(True, 0.05), (False, 0)}
 

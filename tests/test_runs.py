@@ -2,16 +2,19 @@
 
 import json
 import os
+import random
 import signal
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import (
     TINY,
     contents,
+    held_by_another,
     in_a_process,
     interrupted,
     same_weights,
@@ -21,11 +24,13 @@ from helpers import (
 from scipy.stats import binomtest
 
 import robustnb as rn
+from robustnb.__main__ import main
 from robustnb.methods.catalogue import PARTS
-from robustnb.runs import monitor
-from robustnb.runs import train as module
-from robustnb.runs.folder import RunFolder
-from robustnb.runs.loop import Loop
+from robustnb.plots.evaluations import write_evaluation
+from robustnb.plots.pages import write_run_report
+from robustnb.runs import fit, validation
+from robustnb.runs.checkpoints import evaluate_checkpoint
+from robustnb.runs.training import Training
 
 
 def test_the_folder_holds_what_is_documented(digits):
@@ -34,7 +39,7 @@ def test_the_folder_holds_what_is_documented(digits):
     config, results = (
         json.loads((run.path / f"{n}.json").read_text()) for n in ("config", "results")
     )
-    assert config["format"] == results["format"] == 2 and config["settings"]["sd_gamma"] == 0.5
+    assert config["format"] == results["format"] == 3 and config["settings"]["sd_gamma"] == 0.5
     assert [config["data"][split] for split in ("train", "validation", "test")] == [128, 40, 100]
     assert {"epoch", "train_seconds", "loss", "lr", "train_robust", "val_clean"} <= {*run.history}
     assert results["evaluation"]["best"]["samples"]["pgd20"] == 100
@@ -66,7 +71,7 @@ def killed_at_a_write(file, nth):
             os.kill(os.getpid(), signal.SIGKILL)
         return replace(partial, path)
 
-    Path.replace, module.SAVE_EVERY = replace_or_die, 0
+    Path.replace, fit.SAVE_EVERY = replace_or_die, 0
     tiny(**RESUMED, run_dir="broken")
 
 
@@ -79,8 +84,8 @@ def test_sigkill_at_any_write_changes_nothing():
     assert_resumes_exactly()
 
 
-def terminated_in_step(number):
-    step = rn.Trainer.train_on
+def killed_in_step(number, save_every):
+    step, fit.SAVE_EVERY = rn.Trainer.train_on, save_every
 
     def signalled(trainer, batch):
         if trainer.steps_taken == number:
@@ -91,11 +96,20 @@ def terminated_in_step(number):
     tiny(**RESUMED, run_dir="broken")
 
 
-def test_sigterm_saves_the_step_in_hand(capsys):
-    assert in_a_process(terminated_in_step, 6) == -signal.SIGTERM
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_run_that_is_killed_at_random_ends_with_the_same_weights(seed):
+    dice = random.Random(seed)
+    for number in sorted(dice.sample(range(16), 4)):
+        assert in_a_process(killed_in_step, number, dice.choice([0, 45])) == -signal.SIGTERM
     assert_resumes_exactly()
+
+
+def test_a_kill_costs_only_the_steps_since_the_last_save(capsys):
+    assert fit.SAVE_EVERY < 60
+    assert in_a_process(killed_in_step, 7, 0) == -signal.SIGTERM
+    rn.load_run("broken").resume()
     assert "Resuming after epoch 1 and 3 steps" in capsys.readouterr().out
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert_resumes_exactly()
 
 
 def test_hooks_see_each_real_step_once_and_in_the_stated_order(capsys):
@@ -180,7 +194,7 @@ def test_the_sign_test_agrees_with_scipy():
         correct = torch.tensor([True] * wins + [False] * losses + [True, False])
         rival = torch.cat([~correct[:-2], correct[-2:]])
         p = binomtest(wins, wins + losses, alternative="greater").pvalue
-        assert monitor.clearly_better(correct, rival) == (p < 0.025)
+        assert validation.clearly_better(correct, rival) == (p < 0.025)
 
 
 def test_the_test_set_plays_no_part_in_training(digits):
@@ -217,7 +231,7 @@ def test_a_folder_of_other_files_is_refused():
 
 def test_a_folder_in_use_is_refused(monkeypatch):
     interrupted(1, run_dir="run")
-    with RunFolder(Path("run"), rn.load_run("run").config).claimed():
+    with held_by_another(run_dir="run"):
         before = contents("run")[Path("run/state.pt")]
         with pytest.raises(rn.InputError, match="in use by another process"):
             tiny(run_dir="run")
@@ -281,7 +295,7 @@ def test_a_collapse_that_training_recovers_from_is_not_among_the_results(monkeyp
         row = dict.fromkeys(("val_clean", "val_fgsm", "val_robust"), accuracy)
         return row | {"val_top_share": top_share}
 
-    monkeypatch.setattr(module, "measure", measure)
+    monkeypatch.setattr(fit, "validate", measure)
     with pytest.warns(RuntimeWarning, match="collapsed"):
         run = tiny(model="mlp", epochs=3, attacks="none")
     assert run.results["warnings"] == []
@@ -293,7 +307,7 @@ def test_catastrophic_overfitting_is_reported(monkeypatch):
     def attack(network, clean, labels, threat, steps, *_):
         return clean if steps == 1 else torch.zeros_like(clean)
 
-    monkeypatch.setattr(monitor, "pgd_examples", attack)
+    monkeypatch.setattr(validation, "pgd_examples", attack)
     with pytest.warns(RuntimeWarning, match="Catastrophic overfitting.*more steps"):
         tiny(steps=1, train_size=600)
 
@@ -302,7 +316,7 @@ def test_running_out_of_memory_names_the_setting(monkeypatch):
     def overflow(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Loop, "train_epoch", overflow)
+    monkeypatch.setattr(Training, "step", overflow)
     with pytest.raises(MemoryError, match="Lower batch_size from 32"):
         tiny()
 
@@ -320,7 +334,46 @@ def test_training_leaves_the_global_generator_alone():
 
 
 def test_a_newer_format_is_refused():
-    config = (run := tiny()).config | {"format": 3}
+    config = (run := tiny()).config | {"format": 4}
     (run.path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(rn.InputError, match="format 3"):
+    with pytest.raises(rn.InputError, match="format 4"):
         rn.load_run(run.path)
+
+
+def test_the_history_has_the_rate_of_the_users_own_optimiser(capsys):
+    run = tiny(
+        optimiser=lambda m: torch.optim.Adam(m.parameters(), 0.03), lr=7, schedule="constant"
+    )
+    assert run.history.lr.tolist() == [0.03, 0.03] and run.settings.lr == 0.03
+    assert "lr is not used" in capsys.readouterr().out
+
+
+def test_a_warning_about_the_data_is_stored_with_the_figures(digits):
+    images, labels = digits.train.take(slice(300))
+    np.savez("d.npz", x_train=images, y_train=labels, x_test=images[:50], y_test=labels[:50])
+    with pytest.warns(UserWarning, match="training images too"):
+        study = rn.compare("at", "0,1", dataset="d.npz", **TINY)
+        evaluated = evaluate_checkpoint(run_dir=study.finished["at", 0].path, attacks="none")
+    run = rn.load_run(study.finished["at", 1].path)
+    assert any("training images too" in text for text in run.results["warnings"])
+    pages = [study.path / "README.md", write_run_report(run, "run", {})]
+    for page in (*pages, write_evaluation(evaluated, "evaluation")):
+        assert page.read_text().count("training images too") == 1
+
+
+def test_a_run_opens_with_a_few_lines(capsys):
+    tiny(method="at+tart", tart_fit_steps=20_000)
+    opening = capsys.readouterr().out.partition("Expected time")[0]
+    assert "tart_fit_steps=20000" in opening and opening.count("=") < 20
+
+
+def test_runs_are_listed_with_what_varies(capsys):
+    done = tiny(lr=0.05, attacks="fgsm")
+    interrupted(1, method="at+sd", attacks="fgsm")
+    Path("runs/broken").mkdir(), Path("runs/broken/config.json").write_text("{")
+    table = rn.list_runs("runs")
+    assert table.state.tolist() == ["finished", "epoch 1 of 2", "damaged"]
+    assert table.worst[0] == done.results["accuracy"]["best"]["worst"]
+    assert [*table] == ["folder", "dataset", "method", "state", "clean", "worst", "lr"]
+    assert main(["runs"]) == 0 and f"runs/{done.path.name} " in capsys.readouterr().out
+    assert main(["list", "runs"]) == 2 and "robustnb runs" in capsys.readouterr().err

@@ -3,15 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import same_weights, tiny
+from helpers import blank_data, same_weights, tiny
 
 import robustnb as rn
 from robustnb.methods.interface import AT
 from robustnb.methods.method import Method, example_step
 from robustnb.methods.sd import SD, TABLE_1
 from robustnb.models.networks import mlp
+from robustnb.runs.config import read_parameters
 from robustnb.runs.presets import resolve
-from robustnb.runs.settings import read_parameters
 
 FORMS = ("identity", "mcr2", "gram", "rate")
 
@@ -132,12 +132,7 @@ STRENGTH = ("sd_d", "sd_k", "sd_gamma", "sd_lambda", "sd_omega")
 
 
 def sd_options(**given):
-    classes = CLASSES.get(given["dataset"], 10)
-    images = torch.zeros(1, 3, 32, 32, dtype=torch.uint8).expand(50_000, -1, -1, -1)
-    labels = torch.arange(50_000) % classes
-    data = rn.Dataset("data", images, labels, images[:9], labels[:9], [*map(str, range(classes))])
-    settings = resolve(read_parameters(given), data)
-    return {name: value for name, value in settings.items() if name.startswith("sd_")}
+    return resolve(read_parameters(given), blank_data(given["dataset"])).options
 
 
 @pytest.mark.parametrize(

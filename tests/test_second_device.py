@@ -11,11 +11,10 @@ from test_methods import every_method, trainer_of
 from torch import nn
 
 import robustnb as rn
-from robustnb.experiments.bound import bound_of
-from robustnb.plots.features import geometry_table
 from robustnb.plots.runs import plot_examples, plot_tangents
+from robustnb.runs.analysis import analyse
 from robustnb.runs.checkpoints import evaluate_checkpoint
-from robustnb.runs.subjects import examine
+from robustnb.theory.bound import feature_lipschitz
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*meta parameter")
 RUN = TINY | {"model": "helpers:with_dropout", "train_size": 32, "augment": True, "device": "auto"}
@@ -91,10 +90,11 @@ def test_a_run_is_resumed_evaluated_analysed_and_exported(float64, own, digits):
         with pytest.raises(Killed):
             rn.train(**given, run_dir="broken", callbacks=[stop])
         whole, run = (rn.train(**given, run_dir=name) for name in ("whole", "broken"))
-        subject = examine(run, 10)
+        subject = analyse(run, 10)
         assert subject.network.head.weight.is_meta and run.settings.device == "meta"
-        assert bound_of(subject).terms["L"] > 0 < subject.components().min()
-        assert geometry_table({"run": subject}).notna().all(axis=None)
+        lipschitz = feature_lipschitz(subject.network, (subject.test_images / 255).to(DEVICE))
+        assert lipschitz > 0 < subject.components().min()
+        assert np.isfinite([*subject.test.geometry().values()]).all()
         assert plot_examples(run).axes and plot_tangents(run).axes
     torch.testing.assert_close(weights(run.path), weights(whole.path), rtol=0, atol=0)
     images = digits.test_images[:3] / 255
@@ -106,7 +106,7 @@ def test_a_run_is_resumed_evaluated_analysed_and_exported(float64, own, digits):
 def test_images_that_do_not_fit_stay_on_the_host(monkeypatch):
     with second_device():
         resident = rn.train(**RUN, run_dir="resident")
-        monkeypatch.setattr("robustnb.runs.loop.free_memory", lambda _: 0)
+        monkeypatch.setattr("robustnb.runs.training.free_memory", lambda _: 0)
         streamed = rn.train(**RUN, run_dir="streamed")
     torch.testing.assert_close(weights(streamed.path), weights(resident.path), rtol=0, atol=0)
     assert streamed.history.val_robust.equals(resident.history.val_robust)

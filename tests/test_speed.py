@@ -18,6 +18,7 @@ from robustnb.models.adapter import frozen
 from robustnb.models.build import build_model
 from robustnb.models.int8 import has_int8
 from robustnb.models.network import Network
+from robustnb.runs.build import on_this_machine
 from robustnb.runs.presets import resolve
 
 
@@ -136,17 +137,17 @@ def test_the_int8_attack_is_as_strong_and_the_update_is_not_quantised(method, tr
 
 
 def test_auto_quantises_only_long_attacks_on_resnets_without_bf16(monkeypatch, digits):
-    monkeypatch.setattr("robustnb.runs.presets.has_int8", lambda: True)
+    monkeypatch.setattr("robustnb.runs.build.has_int8", lambda: True)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     usual = {"method": "at+sd", "model": "preactresnet18", "steps": 7, "device": "cpu"}
-    assert resolve(usual, digits)["attack_precision"] == "int8"
+    assert on_this_machine(resolve(usual, digits)).attack_precision == "int8"
     for other in ({"steps": 2}, {"model": "small"}, {"precision": "fp32"}, {"method": "trades"}):
-        assert resolve(usual | other, digits)["attack_precision"] == "same"
+        assert on_this_machine(resolve(usual | other, digits)).attack_precision == "same"
 
 
 def test_a_run_whose_attack_auto_quantised_is_found_on_a_machine_without_int8(monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr("robustnb.runs.presets._attack_precision", lambda *_: "int8")
+        patch.setattr("robustnb.runs.build._int8_pays", lambda *_: True)
         interrupted(1)
     monkeypatch.setattr("robustnb.training.trainer.has_int8", lambda: False)
     assert tiny().settings.attack_precision == "int8" and len([*Path("runs").glob("digits*")]) == 1

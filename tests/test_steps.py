@@ -13,8 +13,8 @@ from record import flat
 from tiny import net
 
 import robustnb as rn
+from robustnb.data.batches import BatchLoader
 from robustnb.data.dataset import split
-from robustnb.data.sources import Source
 
 EXPECTED = json.loads((ROOT / "tests/stored/steps.json").read_text())
 OPTIONS = {
@@ -37,6 +37,6 @@ def test_four_steps(method, digits):
     trainer = rn.Trainer(model, method, optimiser, sample=train, total_steps=4, size=64, **settings)
     trainer.set_up(train, 16)
     trainer.prepare()
-    for batch in Source(train, 16, shift=1).epoch(0):
+    for batch in BatchLoader(train, 16, shift=1).epoch(0):
         trainer.train_on(batch)
     torch.testing.assert_close(flat(model), EXPECTED[method], atol=1e-4, rtol=0)

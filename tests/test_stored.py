@@ -2,15 +2,21 @@
 
 import json
 import zipfile
+from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from helpers import ROOT, contents
 from record import flat
+from tiny import Pairing
 
 import robustnb as rn
+from robustnb.plots.pages import write_run_report
+from robustnb.studies.report import study_figures
 
 ARCHIVES = {path.stem: zipfile.ZipFile(path) for path in ROOT.glob("tests/stored/*.zip")}
+pytestmark = pytest.mark.filterwarnings("ignore:.*(collapsed|chance)")  # the network is tiny
 
 
 def each(kind):
@@ -23,17 +29,70 @@ def each(kind):
 
 
 @each("finished")
-def test_a_finished_run_opens_and_its_command_returns_it(archive, case):
+def test_a_finished_run_opens_and_its_folder_returns_it(archive, case, capsys):
     archive.extractall()
-    before = contents(".")
-    run = rn.train(**case["command"] | {"run_dir": case["folder"]})
+    before, folder = contents("."), Path(case["folder"])
+    runs = [rn.load_run(folder), rn.train(**case["command"] | {"run_dir": folder})]
+    assert "recorded no code" in capsys.readouterr().out
+    runs.append(runs[0].resume())
     assert contents(".") == before
-    for found in (run, rn.load_run(run.path)):
-        assert flat(found.model) == case["weights"] and len(found.history) == 3
+
+    stored = json.loads((folder / "results.json").read_text())
+    for run in runs:
+        assert flat(run.model) == case["weights"] and stored.items() <= run.results.items()
+        assert run.history.best_epoch.iloc[-1] == stored["epoch"]["best"]
+    assert "robustnb train" in write_run_report(runs[0], "report", {}).read_text()
+    assert rn.list_runs(folder.parent).set_index("folder").state[str(folder)] == "finished"
+
+
+@each("finished")
+def test_another_attack_on_it_trains_nothing_and_loses_nothing(archive, case):
+    archive.extractall()
+    folder = Path(case["folder"])
+    (folder / "state.pt").unlink()
+    rn.register(Pairing)  # those releases did not note where a user's part came from
+    before, old = contents(folder), json.loads((folder / "results.json").read_text())
+    run = rn.load_run(folder).resume(attacks="pgd10,cw")
+    assert old["accuracy"]["best"]["pgd10"] == run.results["accuracy"]["best"]["pgd10"]
+    after = contents(folder)
+    assert [file.name for file in before if after[file] != before[file]] == ["results.json"]
+    kept = [json.loads(file.read_text()) for file in folder.glob("evaluations/*.json")]
+    assert old in kept or any(each["accuracy"] == old["accuracy"]["best"] for each in kept)
 
 
 @each("killed")
-def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(archive, case):
+@pytest.mark.parametrize("how", ["run_dir", "resume"])
+def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(archive, case, how, capsys):
+    """So an SD run also keeps the calibrated strength that it began with."""
     archive.extractall()
-    run = rn.train(**case["command"] | {"run_dir": case["folder"]})
+    command, folder = case["command"], case["folder"]
+    run = (
+        rn.load_run(folder).resume()
+        if how == "resume"
+        else rn.train(**command | {"run_dir": folder})
+    )
+    assert "Resuming after epoch 1" in capsys.readouterr().out
+    assert run.history.epoch.tolist() == [1, 2, 3] and "pgd10" in run.results["accuracy"]["last"]
     torch.testing.assert_close(flat(run.checkpoint("last")), case["weights"], atol=1e-4, rtol=0)
+
+
+def test_without_its_folder_the_command_is_a_new_run_that_names_the_old(capsys):
+    ARCHIVES["c849dad"].extractall()
+    case = json.loads(Path("expected.json").read_text())["finished"]["default name"]
+    before, run = contents(case["folder"]), rn.train(**case["command"])
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "resume" in line]
+    assert case["folder"] in line and contents(case["folder"]) == before
+    assert rn.load_run(case["folder"]).settings.sd_k == "auto" != run.settings.sd_k
+
+
+@each("studies")
+def test_a_study_opens_whole(archive, case):
+    archive.extractall()
+    before, folder = contents("."), Path(case["folder"])
+    study, table = rn.load_study(folder), pd.read_csv(folder / "runs.csv")
+    numbers = [name for name in table if name not in ("sd_lambda", "method")]
+    pd.testing.assert_frame_equal(study.runs[numbers], table[numbers])
+    assert not study.missing and {*study.differences().base} == {"at"}
+    assert study.sweeps == ("sweep" in case["command"])
+    assert bool(study.curves()) == ("curve" in case["command"])
+    assert study_figures(study) and contents(".") == before

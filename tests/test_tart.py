@@ -6,12 +6,12 @@ from helpers import Killed, same_weights, tiny
 from torch import nn
 
 import robustnb as rn
-from robustnb.data.sources import Moves
 from robustnb.geometry import tangent
 from robustnb.methods.interface import AT
 from robustnb.methods.method import Method, example_step
 from robustnb.methods.tart import TART
 from robustnb.models.autoencoder import Autoencoder
+from robustnb.samples import CropFlip
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float64, 1e-9)])
@@ -78,7 +78,7 @@ def test_the_choice_does_not_depend_on_flips_and_shifts():
     delta = torch.zeros_like(plain.clean)
     delta[..., 1:3, 1:3] = 0.1 * torch.randn(16, 1, 2, 2, generator=plain.generator)
     moved = plain.fresh()
-    moved.moves = Moves.draw(16, 1, True, plain.generator)
+    moved.moves = CropFlip.draw(16, 1, True, plain.generator)
     moved.clean, moved.adversarial = map(moved.moves.apply, (plain.clean, plain.clean + delta))
     plain.adversarial = plain.clean + delta
     for step in (plain, moved):

@@ -14,7 +14,7 @@ from torch import nn, optim
 from torch.utils.data import DataLoader, TensorDataset
 
 import robustnb as rn
-from robustnb.runtime.randomness import stream
+from robustnb.runtime.randomness import make_generator
 
 FP32 = {"eps": 0.1, "precision": "fp32"}
 TEACHER = {"lbgat_teacher": "helpers:convolutional"}
@@ -36,7 +36,7 @@ def sgd(model):
 
 
 def test_at_is_the_textbook_loop(model, digits):
-    theirs, noise = deepcopy(model), stream(0, "method", 0)
+    theirs, noise = deepcopy(model), make_generator(0, "method", 0)
     trainer, optimiser = rn.Trainer(model, "at", sgd(model), **FP32), sgd(theirs)
     for pixels, labels in DataLoader(TensorDataset(*digits.train.take(slice(70))), 32):
         clean = pixels / 255

@@ -72,7 +72,7 @@ def note_threads():
 
 if __name__ == "__main__":
     atexit.register(note_threads)  # the last to run
-    sys.modules["robustnb.runs.train"].SAVE_EVERY, found = 0, {}
+    sys.modules["robustnb.runs.fit"].SAVE_EVERY, found = 0, {}
     for name, (job, parameters) in json.loads(sys.argv[1]).items():
         found[name] = globals()[job](**parameters)
         Path(f"found-{os.environ['RANK']}.json").write_text(json.dumps(found))

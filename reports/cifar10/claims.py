@@ -6,8 +6,7 @@ from typing import NamedTuple
 import pandas as pd
 from run import CURVE, SEEDS
 
-from robustnb.studies.curve import on_curve
-from robustnb.studies.study import holm, paired
+from robustnb.studies.statistics import holm, on_curve, paired
 
 
 class Comparison(NamedTuple):

@@ -9,8 +9,7 @@ import pandas as pd
 from filelock import Timeout
 
 from robustnb.plots.pages import write_csv
-from robustnb.runtime.files import locked, project_root
-from robustnb.runtime.fingerprints import fingerprint
+from robustnb.runtime.files import fingerprint, locked, project_root
 
 Row = dict[str, Any]
 LOCKS = project_root() / "runs/locks"

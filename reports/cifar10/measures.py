@@ -5,14 +5,15 @@ import torch.nn.functional as F
 from ledger import Row
 
 import robustnb as rn
-from robustnb.data.dataset import Samples, split
+from robustnb.data.dataset import split
 from robustnb.plots.pages import machine_text
-from robustnb.runtime.randomness import stream
+from robustnb.runtime.randomness import make_generator
+from robustnb.samples import Samples
 
 
 def _seen(run: rn.Run, count: int) -> Samples:
     train = run.trained_on()
-    return train.take(torch.randperm(len(train.labels), generator=stream("seen"))[:count])
+    return train.take(torch.randperm(len(train.labels), generator=make_generator("seen"))[:count])
 
 
 def _accuracy(model: torch.nn.Module, samples: Samples, attack: str) -> float:
@@ -70,7 +71,7 @@ def attack_strength(run: rn.Run) -> Row:
     found = {"rise_plain": _rise(run, "at", **attack)}
     if own.get("sd_attack"):
         scales = {name: float(run.history[name].iloc[-1]) for name in ("sd_d", "sd_k")}
-        found["rise_with_term"] = _rise(run, "at+sd", **attack, **scales)
+        found["rise_with_term"] = _rise(run, "at+sd", **attack, **scales, sd_form="identity")
     return found
 
 

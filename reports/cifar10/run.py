@@ -21,6 +21,7 @@ RECIPES: dict[str, Row] = {
 TUNED_AT = {"whole": "last", "subset": "best"}  # the checkpoint that tuning judges
 RATES = {"whole": (0.2, 0.1, 0.4), "subset": (0.1, 0.05, 0.2)}
 LAMBDAS = (0.5, 0.15, 0.05)
+CALIBRATED = {"sd_d": "auto", "sd_k": "auto", "sd_form": "identity", "sd_omega": 0.05}
 CURVE = {f"at, {n}/255": {"eps": n / 255, "eval_eps": 8 / 255} for n in (4, 6, 10)}
 ROWS: dict[str, dict[str, Row]] = {
     "whole": {
@@ -56,8 +57,10 @@ def tuned(setting: str, name: str, values: tuple[float, ...], **parameters: obje
 def parameters_of(setting: str, label: str) -> Row:
     """A row's parameters, after any tuning that it needs."""
     own, found = ROWS[setting][label], tuned(setting, "lr", RATES[setting])
-    if "sd" in own.get("method", "") and "sd_lambda" not in own:
-        found |= tuned(setting, "sd_lambda", LAMBDAS, method="at+sd", **found)
+    if "sd" in own.get("method", ""):
+        found |= CALIBRATED
+        if "sd_lambda" not in own:
+            found |= tuned(setting, "sd_lambda", LAMBDAS, method="at+sd", **found)
     return COMMON | RECIPES[setting] | found | own
 
 

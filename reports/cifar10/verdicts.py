@@ -8,10 +8,11 @@ from claims import CONTROL, tested, verdicts, with_measures
 from matplotlib.figure import Figure
 from run import CURVE, HERE, ROWS
 
-from robustnb.plots.pages import fill_in, markdown_table, write_figures
+from robustnb.outputs import fill_in
+from robustnb.plots.pages import markdown_table, write_figures
 from robustnb.plots.style import BLUE, GREY, RED, legend_above, panels
 from robustnb.studies.report import plot_tradeoff
-from robustnb.studies.study import spread
+from robustnb.studies.statistics import spread
 
 MEASURES = {
     "whole": ["clean", "robust", "gap"],

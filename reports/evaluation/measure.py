@@ -19,9 +19,9 @@ from torch import nn
 import robustnb as rn
 from robustnb.evaluation.attacks import definition
 from robustnb.evaluation.result import as_digits, from_digits
-from robustnb.plots.pages import fill_in, markdown_table
-from robustnb.runtime.files import read_json, write_json
-from robustnb.runtime.fingerprints import fingerprint
+from robustnb.outputs import fill_in
+from robustnb.plots.pages import markdown_table
+from robustnb.runtime.files import fingerprint, read_json, write_json
 
 HERE = Path(__file__).parent
 PUBLISHED = {  # clean and robust accuracy, the attack behind the latter, and AutoAttack's images

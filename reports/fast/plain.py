@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 
 from robustnb.attacks.pgd import Threat
-from robustnb.data.dataset import Samples
-from robustnb.data.sources import Source
-from robustnb.experiments.timing import plain_pgd
+from robustnb.benchmark.timing import plain_pgd
+from robustnb.data.batches import BatchLoader
 from robustnb.models.build import build_model
-from robustnb.training.schedules import read_schedule
+from robustnb.samples import Samples
+from robustnb.training.optimisers import read_schedule
 
 
 def train_plainly(train: Samples, seconds: float, seed: int) -> tuple[torch.nn.Module, float]:
@@ -21,7 +21,7 @@ def train_plainly(train: Samples, seconds: float, seed: int) -> tuple[torch.nn.M
     model = build_model("small", train.images, 10).to(memory_format=torch.contiguous_format)
     optimiser = torch.optim.SGD(model.parameters(), 0.2, 0.9, weight_decay=5e-4, nesterov=True)
     attack = plain_pgd(model, SimpleNamespace(threat=Threat(8 / 255), steps=7, step_size=2 / 255))
-    source, rate = Source(train, 128, seed, shift=1, flip=True), read_schedule("onecycle")
+    source, rate = BatchLoader(train, 128, seed, shift=1, flip=True), read_schedule("onecycle")
     batches = (batch for epoch in count() for batch in source.epoch(epoch, 0))
     began, steps = time.perf_counter(), 0
     while (done := (time.perf_counter() - began) / seconds) < 1:

@@ -15,7 +15,8 @@ from plain import train_plainly
 import robustnb as rn
 from robustnb.data.dataset import split
 from robustnb.models.build import build_model
-from robustnb.plots.pages import fill_in, markdown_table, write_csv, write_figures
+from robustnb.outputs import fill_in
+from robustnb.plots.pages import markdown_table, write_csv, write_figures
 from robustnb.plots.style import looks, panels
 
 HERE, DATA = Path(__file__).parent, rn.load_dataset("cifar10")

@@ -20,14 +20,15 @@ import robustnb as rn
 from robustnb.models.build import build_model
 from robustnb.models.networks import Residual
 from robustnb.plots.pages import write_csv
-from robustnb.runs.loop import Loop
-from robustnb.runs.plan import plan
+from robustnb.runs.build import build_run
+from robustnb.runs.training import Training
 from robustnb.runtime.randomness import seeded
 
 HERE, DATA = Path(__file__).parent, rn.load_dataset("cifar10")
 START: dict[str, Any] = {"method": "at", "model": "small", "steps": 1, "step_size": "10/255"}
 START |= {"batch_size": 256, "lr": 0.2, "muon_lr": 0.02, "muon_decay": 0.1}
 START |= {"shift": 2, "ema": 0.99, "seed": 9}
+CALIBRATED = {"sd_d": "auto", "sd_k": "auto", "sd_form": "identity"}  # as SD was in these trials
 
 
 def shaped(shape: str) -> nn.Module:
@@ -51,14 +52,14 @@ def shaped(shape: str) -> nn.Module:
     return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
 
-def train_for(loop: Loop, seconds: float, early: dict[str, str]) -> float:
+def train_for(training: Training, seconds: float, early: dict[str, str]) -> float:
     """Train until the time is up, and return the epochs. `early` holds for its first half."""
-    loop.prepare()
-    began, trainer = time.perf_counter(), loop.trainer
+    training.prepare()
+    began, trainer = time.perf_counter(), training.trainer
     late = first = trainer.setup
     if "steps" in early:
         first = replace(late, steps=int(early["steps"]), step_size=10 / 255)
-    for batch in (batch for epoch in count() for batch in loop.source.epoch(epoch)):
+    for batch in (batch for epoch in count() for batch in training.loader.epoch(epoch)):
         if (done := (time.perf_counter() - began) / seconds) >= 1:
             break
         if "side" in early and done < 0.5:
@@ -67,17 +68,17 @@ def train_for(loop: Loop, seconds: float, early: dict[str, str]) -> float:
             )
         trainer.setup = first if done < 0.5 else late
         trainer.total_steps = round((trainer.steps_taken + 1) / done)
-        for group in loop.optimiser.param_groups:
-            group["lr"] = group["share"] * loop.settings.lr * loop.schedule(done)
+        for group, peak in zip(training.optimiser.param_groups, training.peak_rates, strict=True):
+            group["lr"] = peak * training.schedule(done)
         trainer.train_on(batch)
-        loop.average.update(trainer.steps_taken)
-    return trainer.steps_taken / len(loop.source)
+        training.ema.update(trainer.steps_taken)
+    return trainer.steps_taken / len(training.loader)
 
 
-def scores(loop: Loop) -> dict[str, float]:
+def scores(training: Training) -> dict[str, float]:
     """Accuracy in percent on the validation images: clean, and under PGD-20 on the margin."""
-    with loop.average.in_place():
-        found = rn.evaluate(loop.model.eval(), *loop.validation, attacks="cw").accuracy
+    with training.ema.in_place():
+        found = rn.evaluate(training.model.eval(), *training.validation, attacks="cw").accuracy
     return {"clean": 100 * found["clean"], "robust": 100 * found["cw"]}
 
 
@@ -90,8 +91,9 @@ def trial(seconds: float, changes: dict[str, str]) -> dict[str, float]:
     if "/" in given["model"]:
         with seeded(given["seed"], "weights"):
             given["model"] = shaped(given["model"])
-    loop = plan(dataset=DATA, preset="fast", val_size=2500, **given).loop
-    return {"epochs": train_for(loop, seconds, early), **scores(loop)}
+    given |= CALIBRATED if "sd" in given["method"] else {}
+    training = build_run({"dataset": DATA, "preset": "fast", "val_size": 2500, **given}).training
+    return {"epochs": train_for(training, seconds, early), **scores(training)}
 
 
 if __name__ == "__main__":

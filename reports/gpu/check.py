@@ -31,7 +31,8 @@ sys.path.insert(0, str(ROOT))  # so that a checkout needs no installing
 
 import robustnb as rn  # noqa: E402
 from robustnb.methods.catalogue import BUILT_IN  # noqa: E402
-from robustnb.plots.pages import fill_in, machine_text, markdown_table, markdown_text  # noqa: E402
+from robustnb.outputs import fill_in  # noqa: E402
+from robustnb.plots.pages import machine_text, markdown_table, markdown_text  # noqa: E402
 from robustnb.runs.logging import results_table  # noqa: E402
 from robustnb.runtime.device import machine, pick_device, true_fp32  # noqa: E402
 from robustnb.runtime.files import read_json, write_json  # noqa: E402
@@ -86,7 +87,7 @@ def never_waits() -> str:
 
 
 def from_the_host() -> str:
-    with patch("robustnb.runs.loop.free_memory", return_value=0):
+    with patch("robustnb.runs.training.free_memory", return_value=0):
         return is_robust("at+sd")
 
 
@@ -167,12 +168,17 @@ def two_processes(**settings: Any) -> str:
 
 
 def speed() -> str:
-    from robustnb.experiments.benchmark import benchmark, write_benchmark
+    from robustnb.benchmark.speed import benchmark, write_benchmark
 
     sizes = {"batch_size": 256, "batch_sizes": "1024", "methods": "at+sd,at+tart,at[compile=true]"}
     tiny = {"model": "mlp", "round_seconds": 0, "methods": "at+sd"}
     found = benchmark(
-        device=str(DEVICE), steps=10, rounds=3, data_sizes="", **(sizes if GPU else tiny)
+        overwrite=True,
+        device=str(DEVICE),
+        steps=10,
+        rounds=3,
+        data_sizes="",
+        **(sizes if GPU else tiny),
     )
     write_benchmark(found, FOLDER / "benchmark")
     ratio = (found.rates["at"] / found.rates["plain loop"]).median()

@@ -5,14 +5,17 @@ Usage: python reports/methods/measure.py RUN, a CIFAR-10 run of `small` for LAT 
 """
 
 import sys
+import time
+from itertools import islice
 from pathlib import Path
+from statistics import fmean
 
 import pandas as pd
 
 import robustnb as rn
 from robustnb.methods.catalogue import BUILT_IN
 from robustnb.plots.pages import write_csv
-from robustnb.runs.plan import plan
+from robustnb.runs.build import build_run
 
 METHODS = [part.name if issubclass(part, rn.Base) else f"at+{part.name}" for part in BUILT_IN]
 METHODS += [
@@ -30,15 +33,18 @@ COMMON = {
 variants = {method: {"method": method} for method in METHODS}
 variants["at+tart, deciding after 1"] = {"method": "at+tart", "tart_decide_after": 1}
 variants["lat"] |= {"weights": sys.argv[1], "lr": 0.01, "lat_steps": 20}
-loops, rows = {}, []
+trainings, rows = {}, []
 for name, own in variants.items():
-    one_step = name.startswith(("fs", "bilateral", "nfgsm", "nuat", "pgi"))
-    loops[name] = plan(**COMMON | own, steps=1 if one_step else 7).loop
-    loops[name].trainer.prepare()
+    steps = 1 if name.startswith(("fs", "bilateral", "nfgsm", "nuat", "pgi")) else 7
+    trainings[name] = build_run(COMMON | own | {"steps": steps}).training
+    trainings[name].prepare()
 for epoch in range(COMMON["epochs"]):
-    rows += [
-        {"method": name, "epoch": epoch} | loop.train_epoch(epoch) for name, loop in loops.items()
-    ]
+    for name, training in trainings.items():
+        began = time.perf_counter()
+        batches = islice(training.batches(), len(training.loader))
+        loss = fmean(float(training.step(batch)["loss"]) for batch in batches)
+        seconds = time.perf_counter() - began
+        rows.append({"method": name, "epoch": epoch, "train_seconds": seconds, "loss": loss})
 
 epochs = pd.DataFrame(rows).set_index(["method", "epoch"])
 cost = epochs.train_seconds.div(epochs.train_seconds["at"], level="epoch").groupby(

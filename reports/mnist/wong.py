@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import robustnb as rn
-from robustnb.plots.pages import fill_in, markdown_table, write_csv
-from robustnb.studies.study import spread
+from robustnb.outputs import fill_in
+from robustnb.plots.pages import markdown_table, write_csv
+from robustnb.studies.statistics import spread
 
 HERE, DATA, EPS = Path(__file__).parent, rn.load_dataset("mnist"), 0.3
 RECIPE = {"eps": EPS, "steps": 1, "step_size": 0.375, "clip_start": False, "augment": False}

@@ -11,11 +11,12 @@ import pandas as pd
 import torch
 
 import robustnb as rn
-from robustnb.data.dataset import Samples
 from robustnb.models.adapter import frozen
 from robustnb.models.int8 import has_int8
-from robustnb.plots.pages import fill_in, markdown_table, write_csv
-from robustnb.studies.study import paired, spread
+from robustnb.outputs import fill_in
+from robustnb.plots.pages import markdown_table, write_csv
+from robustnb.samples import Samples
+from robustnb.studies.statistics import paired, spread
 
 HERE = Path(__file__).parent
 KINDS: dict[str, dict[str, Any]] = {

@@ -6,7 +6,9 @@ Usage: python reports/recipes/smoke.py
 
 import functools
 import tempfile
+from itertools import islice
 from pathlib import Path
+from statistics import fmean
 
 import pandas as pd
 import torch
@@ -14,7 +16,7 @@ import torch
 from robustnb.data.load import load_dataset
 from robustnb.methods.sd import TABLE_1
 from robustnb.plots.pages import write_csv
-from robustnb.runs.plan import plan
+from robustnb.runs.build import build_run
 from robustnb.runtime.files import write_tensors
 
 read_once = functools.cache(load_dataset)
@@ -40,24 +42,18 @@ with tempfile.TemporaryDirectory() as scratch:
             if method == "lat"
             else {}
         )
-        loop = plan(
-            read_once,
-            method=method,
-            dataset=dataset,
-            preset="paper",
-            recipe=recipe,
-            batch_size=2,
-            train_size=4,
-            cache_dir=scratch,
-            **own,
-        ).loop
-        loop.trainer.prepare()
-        settings, before = loop.settings, next(loop.model.parameters()).clone()
+        given = {"method": method, "dataset": dataset, "preset": "paper", "recipe": recipe}
+        given |= {"batch_size": 2, "train_size": 4, "cache_dir": scratch}
+        training = build_run(given | own, read=read_once).training
+        training.prepare()
+        settings, before = training.config, next(training.model.parameters()).clone()
         # Late in the run, where warm-ups are over. LAS updates its strategy in the first step.
-        loss = loop.train_epoch(0 if "las" in method else settings.epochs - 1)["base_loss"]
-        assert not torch.equal(before, next(loop.model.parameters()))
+        first = 0 if "las" in method else training.total_steps - 2
+        training.load_state_dict(training.state_dict() | {"steps_taken": first})
+        loss = fmean(float(training.step(b)["base_loss"]) for b in islice(training.batches(), 2))
+        assert not torch.equal(before, next(training.model.parameters()))
         if (method, dataset) == ("at", "cifar10"):
-            write_tensors(Path(scratch, "at.safetensors"), loop.model.state_dict())
+            write_tensors(Path(scratch, "at.safetensors"), training.model.state_dict())
         found.append(
             {
                 "method": method,

@@ -15,7 +15,8 @@ import pandas as pd
 import torch
 
 import robustnb as rn
-from robustnb.plots.pages import fill_in, markdown_table
+from robustnb.outputs import fill_in
+from robustnb.plots.pages import markdown_table
 
 
 def peak() -> dict[str, float]:

@@ -15,8 +15,9 @@ from torch import nn
 from torchvision import datasets, transforms
 
 import robustnb as rn
-from robustnb.data.sources import Source
-from robustnb.plots.pages import fill_in, markdown_table
+from robustnb.data.batches import BatchLoader
+from robustnb.outputs import fill_in
+from robustnb.plots.pages import markdown_table
 
 TRIVIAL = {"method": "at", "steps": 1, "epochs": 1, "batch_size": 64, "val_size": 64}
 TRIVIAL |= {"attacks": "none", "augment": False}
@@ -63,7 +64,7 @@ def speeds(folder: Path, workers: int) -> dict[str, float]:
         row = {}
         for name, batches in (
             ("ImageFolder", loader),
-            ("ours", Source(data.whole, 64).epoch(number)),
+            ("ours", BatchLoader(data.whole, 64).epoch(number)),
         ):
             began = time.perf_counter()
             row[name] = sum(len(batch[1]) for batch in batches) / (time.perf_counter() - began)

@@ -45,18 +45,18 @@ def class_geometry(features: torch.Tensor, labels: torch.Tensor) -> Row:
 
 
 def on_validation(label: str, seed: int) -> Row:
-    """`run.model` under the margin attack, and its features on that attack's examples."""
+    """The last checkpoint under the margin attack, and its features on that attack's examples."""
     run = rn.train(**RECIPE | ROWS[label], seed=seed)
     settings = run.settings
     images, labels = split(run.data(), None, settings.val_size, settings.split_seed).validation
-    result = rn.evaluate(run.model, images, labels, "8/255", "cw", keep_examples=True)
+    model = run.checkpoint("last")
+    result = rn.evaluate(model, images, labels, "8/255", "cw", keep_examples=True)
     with torch.no_grad():
-        features = run.model[:-1](result.examples)
+        features = model[:-1](result.examples)
     return {
         "clean": result.accuracy["clean"],
         "cw": result.accuracy["cw"],
         **class_geometry(features, labels),
-        "best_epoch": run.results["epoch"]["best"],
         "train_robust": run.history.train_robust.iloc[-1],
         "machine": machine_text(run.config),
     }
@@ -65,7 +65,7 @@ def on_validation(label: str, seed: int) -> Row:
 def on_test(label: str, seed: int) -> Row:
     """Clean accuracy on every test image, and `fast` on the first 2,000."""
     run = rn.train(**RECIPE | ROWS[label], seed=seed)
-    accuracy = run.evaluate("fast", eval_size=2000, seed=0).accuracy
+    accuracy = run.evaluate("fast", "last", eval_size=2000, seed=0).accuracy
     return {"clean": accuracy["clean_all"], "fast": accuracy["fast"]}
 
 

@@ -15,14 +15,15 @@ import robustnb as rn
 from robustnb.attacks.objectives import cross_entropy
 from robustnb.attacks.pgd import Attack, pgd
 from robustnb.data.dataset import split
-from robustnb.data.sources import Moves
 from robustnb.geometry.estimators import cached_autoencoder
 from robustnb.geometry.tangent import Bases, jacobian_basis, principal_basis
 from robustnb.methods.tart import upper_half
 from robustnb.models.network import Network
-from robustnb.plots.pages import fill_in, markdown_table, write_figures
+from robustnb.outputs import fill_in
+from robustnb.plots.pages import markdown_table, write_figures
 from robustnb.plots.runs import plot_tangents
-from robustnb.runtime.randomness import stream
+from robustnb.runtime.randomness import make_generator
+from robustnb.samples import CropFlip
 
 torch.manual_seed(0)
 run = rn.load_run(sys.argv[1])
@@ -36,7 +37,7 @@ pca, agreement = principal_basis(train.images, 128), defaultdict(list)
 
 def attack(clean: Tensor, labels: Tensor, steps: int = 7, seed: int = 0) -> tuple[Tensor, Tensor]:
     """The perturbation, and the way travelled from the random start."""
-    start = threat.clip(clean + threat.noise(clean, stream(seed)))
+    start = threat.clip(clean + threat.noise(clean, make_generator(seed)))
     end = pgd(network, clean, Attack(threat, start, [cross_entropy(labels)], steps, threat.eps / 4))
     return end - clean, end - start
 
@@ -56,7 +57,7 @@ for number, rows in enumerate(torch.randperm(len(train.labels)).split(128)[:4]):
         _, way = attack(clean, labels, steps)
         record(f"decided after {steps} of 7 steps", spaces.component(every, way), exact)
     for name, reach in (("flips", 0), ("flips and 4-pixel crops", 4)):
-        moves = Moves.draw(128, reach, True, stream(number))
+        moves = CropFlip.draw(128, reach, True, make_generator(number))
         delta, _ = attack(moves.apply(clean), labels)
         directions = moves.apply(jacobians.mT.reshape(128, -1, 32, 32)).reshape(128, 128, -1)
         moved = Bases.spanning(directions.mT).component(every, delta)

@@ -101,10 +101,9 @@ def check_eps(name: str, value: float, norm: str) -> None:
         )
 
 
-def default_eps(norm: str, dataset: str | None = None) -> float:
-    """The usual epsilon on a standard data set, and for any other CIFAR-10's."""
-    own = {("linf", "digits"): 0.1, ("linf", "mnist"): 0.3, ("l2", "mnist"): 2.0}
-    return own.get((norm, str(dataset)), {"linf": 8 / 255, "l2": 128 / 255, "l1": 12.0}[norm])
+def default_eps(norm: str) -> float:
+    """The usual epsilon for photographs."""
+    return {"linf": 8 / 255, "l2": 128 / 255, "l1": 12.0}[norm]
 
 
 EPS_HELP = (

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .assemble import assemble, split_named
 from .dataset import Dataset
-from .framing import AS_THEY_ARE, Framing
+from .preprocessing import AS_THEY_ARE, Preprocessing
 from .streamed import framed
 from ..runtime.device import require_memory
 from ..runtime.errors import InputError, choose
@@ -111,7 +111,7 @@ def _load(archive: Any, key: str, path: Path) -> NDArray[Any]:
         ) from None
 
 
-def read_npz(path: Path, frame: Framing = AS_THEY_ARE, seed: int = 0) -> Dataset:
+def read_npz(path: Path, frame: Preprocessing = AS_THEY_ARE, seed: int = 0) -> Dataset:
     """The data set in a NumPy archive."""
     images, labels = {}, []
     with reading(path), np.load(path) as archive:

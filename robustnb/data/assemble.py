@@ -16,11 +16,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .dataset import Dataset, Samples, stratified_order
+from .dataset import Dataset, stratified_order
 from .streamed import Images
 from ..runtime.device import require_memory
 from ..runtime.errors import InputError
-from ..runtime.randomness import stream
+from ..runtime.randomness import make_generator
+from ..samples import Samples
 
 # %% ../../nbs/lib/data/assemble.ipynb #b0f7b5e3
 _SPLITS = {
@@ -89,7 +90,7 @@ def assemble(
     if not splits:
         size = images.nbytes if isinstance(images, Tensor) else 0
         require_memory(size, f"Splitting {name}", "Give it a test split.", copies=1.1)
-        order = stratified_order(train.labels, stream(seed, "test"), proportional=True)
+        order = stratified_order(train.labels, make_generator(seed, "test"), proportional=True)
         held = max(1, len(order) // 5)
         train, splits["test"] = train.take(order[held:].sort().values), train.take(order[:held])
     elif len(train.labels) and (names is None or raw_labels.dtype.kind == "U"):

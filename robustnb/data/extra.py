@@ -11,7 +11,7 @@ import struct
 import warnings
 import zipfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,12 +22,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .arrays import entries
-from .dataset import Dataset, Samples
-from .framing import Framing
+from .dataset import Dataset
 from .load import load_dataset, warn_of_shared_images
+from .preprocessing import Preprocessing
 from ..runtime.errors import InputError
-from ..runtime.files import reading
-from ..runtime.fingerprints import fingerprint
+from ..runtime.files import fingerprint, reading
+from ..samples import Samples
 
 # %% ../../nbs/lib/data/extra.ipynb #2a4e4453
 def _mapped(path: Path, key: str) -> NDArray[Any] | None:
@@ -77,7 +77,7 @@ def _in_place(path: Path, shape: Sequence[int]) -> tuple[NDArray[Any], NDArray[A
     return (images, labels) if fits else None
 
 
-def read_extra(path: str, data: Dataset, frame: Framing) -> Extra:
+def read_extra(path: str, data: Dataset, frame: Preprocessing) -> Extra:
     """Extra images for `data`. Their classes are matched by name, or else are its class numbers."""
     shape, file = data.train_images.shape[1:], Path(path)
     if found := file.suffix.lower() == ".npz" and _in_place(file, shape):
@@ -86,10 +86,10 @@ def read_extra(path: str, data: Dataset, frame: Framing) -> Extra:
             raise InputError(f"{path} has the label {low if low < 0 else high}.")
         names = {number: str(number) for number in range(low, high + 1)}
     else:
-        resized = frame if frame.image_size else replace(frame, image_size=f"{shape[1]}x{shape[2]}")
+        resized = frame if frame.image_size else frame.changed(image_size=f"{shape[1]}x{shape[2]}")
         with warnings.catch_warnings(action="ignore"):  # its own split is of no account
             other = load_dataset(
-                file, **{**asdict(resized), "crop": frame.crop.replace("random", "center")}
+                file, **{**dict(resized), "crop": frame.crop.replace("random", "center")}
             )
         (images, tensor), names = other.whole, dict(enumerate(other.classes))
         if images.shape[1:] != shape:

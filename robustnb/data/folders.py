@@ -23,12 +23,12 @@ from torch import Tensor
 
 from .assemble import assemble, split_named
 from .dataset import Dataset
-from .framing import AS_THEY_ARE, Framing
 from .pictures import decode, decode_all
+from .preprocessing import AS_THEY_ARE, Preprocessing
 from .streamed import Images, fitted, streamed
 from ..runtime.errors import InputError
 from ..runtime.files import reading
-from ..runtime.progress import say, track
+from ..runtime.progress import log, track
 from ..runtime.randomness import seed_of
 
 # %% ../../nbs/lib/data/folders.ipynb #5f2aef6e
@@ -77,7 +77,11 @@ def labelled_pictures(folder: Path, pictures: list[Path]) -> Labelled:
 
 
 def _from_disk(
-    files: Sequence[str], frame: Framing, shape: Sequence[int] | None, number: int, seed: int | None
+    files: Sequence[str],
+    frame: Preprocessing,
+    shape: Sequence[int] | None,
+    number: int,
+    seed: int | None,
 ) -> Tensor:
     with reading(files[number]):
         image = decode(Path(files[number]), frame, seed)
@@ -93,7 +97,7 @@ def _mark(file: Path) -> int:
 
 
 def read_labelled(
-    name: str, splits: dict[str, Labelled], frame: Framing, seed: int, as_text: bool = True
+    name: str, splits: dict[str, Labelled], frame: Preprocessing, seed: int, as_text: bool = True
 ) -> Dataset:
     """The (file, class) pairs of every split, decoded or streamed."""
     if not (items := [item for split in splits.values() for item in split]):
@@ -170,13 +174,13 @@ def _empty_beside(root: Path, used: set[Path]) -> list[str]:
     return sorted(str(p) for p in others if p.is_dir() and not any(map(visible, os.listdir(p))))
 
 
-def read_folders(root: Path, frame: Framing = AS_THEY_ARE, seed: int = 0) -> Dataset:
+def read_folders(root: Path, frame: Preprocessing = AS_THEY_ARE, seed: int = 0) -> Dataset:
     """The data set in a tree of class folders."""
     files = sorted(files_in(root))
     pictures = [file for file in files if file.suffix.lower() in PICTURES]
     if others := [file for file in files if file.suffix.lower() not in PICTURES]:
         kinds = Counter(file.suffix or "with no extension" for file in others).most_common(4)
-        say(f"Passing over files that are no pictures: {', '.join(f'{n} {k}' for k, n in kinds)}.")
+        log(f"Passing over files that are no pictures: {', '.join(f'{n} {k}' for k, n in kinds)}.")
     used = {
         parent for folder in {p.parent for p in pictures} for parent in (folder, *folder.parents)
     }

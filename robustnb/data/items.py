@@ -21,18 +21,19 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
 from .arrays import as_bytes, channels_first
 from .assemble import assemble
-from .dataset import Dataset, as_tensor
-from .framing import AS_THEY_ARE, Framing, require_room
+from .dataset import Dataset
 from .pictures import pixels_of
+from .preprocessing import AS_THEY_ARE, Preprocessing, require_room
 from .streamed import Images, fitted, streamed
 from ..runtime.errors import InputError
 from ..runtime.files import reading
 from ..runtime.progress import track
 from ..runtime.randomness import seed_of, seeded
+from ..samples import as_tensor
 
 # %% ../../nbs/lib/data/items.ipynb #7d8f2e5d
 def _from_items(
-    sets: Any, frame: Framing, shape: Sequence[int] | None, number: int, seed: int | None
+    sets: Any, frame: Preprocessing, shape: Sequence[int] | None, number: int, seed: int | None
 ) -> Tensor:
     with reading(name := f"item {number} of the data set"), seeded("item", seed, number):
         image = sets[number][0]
@@ -71,7 +72,7 @@ def _classes(items: Any) -> list[str] | None:
     return [*map(str, whole.classes)] if known else None
 
 
-def read_items(source: Any, frame: Framing = AS_THEY_ARE, seed: int = 0) -> Dataset:
+def read_items(source: Any, frame: Preprocessing = AS_THEY_ARE, seed: int = 0) -> Dataset:
     """The data set in a map-style torch `Dataset`, or in a pair of them."""
     sets = [*source] if isinstance(source, tuple | list) and len(source) == 2 else [source]
     for items in sets:

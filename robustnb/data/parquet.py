@@ -25,13 +25,12 @@ from .assemble import assemble, split_named
 from .classes import in_classes
 from .dataset import Dataset
 from .folders import visible
-from .framing import AS_THEY_ARE, Framing
 from .pictures import decode_all
+from .preprocessing import AS_THEY_ARE, Preprocessing
 from .tables import LABEL_COLUMNS
 from ..runtime.errors import InputError
-from ..runtime.files import reading, replacing
-from ..runtime.fingerprints import fingerprint
-from ..runtime.progress import say, track
+from ..runtime.files import fingerprint, reading, replacing
+from ..runtime.progress import log, track
 
 # %% ../../nbs/lib/data/parquet.ipynb #6ed342ac
 def _holds_pictures(kind: Any) -> bool:
@@ -69,7 +68,7 @@ def _pictures(columns: dict[Path, str]) -> Iterator[tuple[str, Path | IO[bytes]]
                 yield f"row {row} of {path}", file
 
 # %% ../../nbs/lib/data/parquet.ipynb #e0a7a336
-def _decoded(columns: dict[Path, str], count: int, frame: Framing) -> Tensor:
+def _decoded(columns: dict[Path, str], count: int, frame: Preprocessing) -> Tensor:
     files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in columns]
     key = fingerprint(
         files, frame.size, frame.crop == "none", frame.crop_fraction, frame.interpolation
@@ -92,7 +91,7 @@ def shards_in(folder: Path) -> list[Path]:
     )
 
 
-def read_parquet(path: Path, frame: Framing = AS_THEY_ARE, seed: int = 0) -> Dataset:
+def read_parquet(path: Path, frame: Preprocessing = AS_THEY_ARE, seed: int = 0) -> Dataset:
     """The data set in one parquet file, or in a folder of them."""
     splits: dict[str | None, list[Path]] = {}
     for shard in shards_in(path) if path.is_dir() else [path]:
@@ -100,7 +99,7 @@ def read_parquet(path: Path, frame: Framing = AS_THEY_ARE, seed: int = 0) -> Dat
         splits.setdefault(next(filter(None, map(split_named, words[::-1])), None), []).append(shard)
     others = splits.get(None, []) if len(splits) > 1 else []
     if others and all("extra" in str(shard.relative_to(path)).lower() for shard in others):
-        say(f"Passing over the extra split of {path.name}, of {len(splits.pop(None))} files.")
+        log(f"Passing over the extra split of {path.name}, of {len(splits.pop(None))} files.")
     if None in splits and len(splits) > 1:
         raise InputError(
             f"Cannot tell which split {splits[None][0]} is: put train, val or test in its name."

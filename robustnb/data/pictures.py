@@ -15,19 +15,21 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from .framing import AS_THEY_ARE, Framing, require_room
+from .preprocessing import AS_THEY_ARE, Preprocessing, require_room
 from ..runtime.errors import InputError
 from ..runtime.files import reading
 
 # %% ../../nbs/lib/data/pictures.ipynb #d9eb8e87
-def decode(file: Path | IO[bytes], frame: Framing = AS_THEY_ARE, seed: int | None = None) -> Tensor:
+def decode(
+    file: Path | IO[bytes], frame: Preprocessing = AS_THEY_ARE, seed: int | None = None
+) -> Tensor:
     """One picture as uint8 (C, H, W), with one channel if it is grey and otherwise three."""
     with Image.open(file) as opened:
         ImageOps.exif_transpose(opened, in_place=True)
         return pixels_of(opened, frame, seed)
 
 
-def pixels_of(picture: Image.Image, frame: Framing, seed: int | None) -> Tensor:
+def pixels_of(picture: Image.Image, frame: Preprocessing, seed: int | None) -> Tensor:
     """The same for a picture that is open. `seed` is that of a random crop."""
     if picture.mode == "F" or (picture.mode == "I" and picture.format != "PPM"):
         raise ValueError("its 32-bit pixels have no fixed white; save it with 8 or 16 bits")
@@ -42,7 +44,7 @@ def pixels_of(picture: Image.Image, frame: Framing, seed: int | None) -> Tensor:
 
 # %% ../../nbs/lib/data/pictures.ipynb #34b0a4e3
 def decode_all(
-    files: Iterable[tuple[object, Path | IO[bytes]]], count: int, frame: Framing = AS_THEY_ARE
+    files: Iterable[tuple[object, Path | IO[bytes]]], count: int, frame: Preprocessing = AS_THEY_ARE
 ) -> Tensor:
     """`count` pictures as one tensor. Each comes with the name that an error should give it."""
     images, first = torch.empty(0, dtype=torch.uint8), None

@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from .framing import Framing, require_room
+from .preprocessing import Preprocessing, require_room
 from ..runtime.errors import InputError
-from ..runtime.fingerprints import fingerprint
+from ..runtime.files import fingerprint
 from ..runtime.randomness import seed_of
 
 # %% ../../nbs/lib/data/streamed.ipynb #9383ecca
@@ -37,7 +37,7 @@ class Streamed:
     rows: Tensor
     image_shape: tuple[int, ...]
     marks: Tensor  # a number for each image of the source, which is cheap and changes with it
-    frame: Framing
+    frame: Preprocessing
     dtype: ClassVar[torch.dtype] = torch.uint8
     ndim: ClassVar[int] = 4
 
@@ -112,7 +112,9 @@ def fitted(image: Tensor, shape: Sequence[int], name: object) -> Tensor:
 
 
 def streamed(
-    read: Callable[[Sequence[int] | None, int, int | None], Tensor], marks: Tensor, frame: Framing
+    read: Callable[[Sequence[int] | None, int, int | None], Tensor],
+    marks: Tensor,
+    frame: Preprocessing,
 ) -> Streamed:
     """All of a source, whose shape is taken from up to 64 evenly spaced images."""
     shapes, step = [], len(marks) // 64 + 1
@@ -135,12 +137,12 @@ def marks_of(images: Images) -> Tensor:
 
 # %% ../../nbs/lib/data/streamed.ipynb #79d63c6f
 def _from_memory(
-    images: Tensor, frame: Framing, _: object, number: int, seed: int | None
+    images: Tensor, frame: Preprocessing, _: object, number: int, seed: int | None
 ) -> Tensor:
     return cast(Tensor, frame.apply(images[number], seed))
 
 
-def framed(images: Tensor, frame: Framing, count: int = 0) -> Images:
+def framed(images: Tensor, frame: Preprocessing, count: int = 0) -> Images:
     """uint8 images in the frame. As part of a set of `count`, they may be streamed."""
     size = frame.size or (images.shape[2], images.shape[3])
     grows = images.shape[2:] != size or frame.crop == "random" or frame.stream is True

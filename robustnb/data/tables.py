@@ -19,10 +19,10 @@ import pandas as pd
 from .assemble import split_named
 from .dataset import Dataset
 from .folders import PICTURES, Labelled, pictures_in, read_labelled, visible
-from .framing import AS_THEY_ARE, Framing
+from .preprocessing import AS_THEY_ARE, Preprocessing
 from ..runtime.errors import InputError, plain_name
 from ..runtime.files import reading
-from ..runtime.progress import say
+from ..runtime.progress import log
 
 # %% ../../nbs/lib/data/tables.ipynb #4e06f1b0
 LABEL_COLUMNS = (
@@ -132,7 +132,7 @@ def listed_pictures(path: Path, guess: bool = True) -> dict[str, list[tuple[Path
     return found
 
 
-def read_csv(path: Path, frame: Framing = AS_THEY_ARE, seed: int = 0) -> Dataset:
+def read_csv(path: Path, frame: Preprocessing = AS_THEY_ARE, seed: int = 0) -> Dataset:
     """The data set that a table lists."""
     return read_labelled(path.stem, listed_pictures(path), frame, seed, as_text=False)
 
@@ -143,7 +143,7 @@ def require_no_other_labels(folder: Path) -> None:
         try:
             pairs = [pair for split in listed_pictures(table, False).values() for pair in split]
         except InputError:
-            say(f"Passing over {table.name}. If it has the labels, give it as the dataset.")
+            log(f"Passing over {table.name}. If it has the labels, give it as the dataset.")
             continue
         if len({(file.parent, label) for file, label in pairs}) > len({f.parent for f, _ in pairs}):
             raise InputError(

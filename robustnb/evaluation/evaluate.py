@@ -10,15 +10,14 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..attacks.pgd import EPS_HELP, AnyNorm, Threat, default_eps
-from ..data.dataset import Samples, as_floats, checked_samples, require_classes
+from ..attacks.pgd import EPS_HELP, AnyNorm, Threat
+from ..data.load import usual_eps
 from robustnb.evaluation.attacks import (
     ATTACKS_HELP,
     SLOW,
@@ -42,15 +41,17 @@ from .suite import Outcome, Suite
 from .target import borrowed
 from ..models.adapter import checked_logits
 from ..models.build import model_fingerprint
-from ..runtime.device import in_halves, pick_device
-from ..runtime.fingerprints import code_of, fingerprint
+from ..runtime.code_hashes import model_code
+from ..runtime.device import pick_device, retry_on_oom
+from ..runtime.errors import recorded_warnings
+from ..runtime.files import fingerprint
 from ..runtime.group import ALONE, Group
-from ..runtime.options import count_of, option, parameters_of, read_all
+from ..runtime.options import Options, count_of, option, parameters_of, read_all
 from ..runtime.randomness import seeded
+from ..samples import Samples, as_floats, checked_samples, require_classes
 
 # %% ../../nbs/lib/evaluation/evaluate.ipynb #eb0b8362
-@dataclass(frozen=True)
-class AttackSettings:
+class AttackSettings(Options):
     """How to evaluate."""
 
     eps: float = option(8 / 255, f"{EPS_HELP} In l1: 12.", ge=0)
@@ -77,7 +78,7 @@ class AttackSettings:
 
 def attack_defaults(norm: str, dataset: str | None = None) -> dict[str, Any]:
     """The defaults that depend on the norm, or on a standard data set."""
-    return {"eps": default_eps(norm, dataset)} | ({"attacks": "autoattack"} if norm == "l1" else {})
+    return {"eps": usual_eps(norm, dataset)} | ({"attacks": "autoattack"} if norm == "l1" else {})
 
 # %% ../../nbs/lib/evaluation/evaluate.ipynb #8cdb2718
 def _probed(suite: Suite, few: Samples, names: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -88,7 +89,7 @@ def _probed(suite: Suite, few: Samples, names: Sequence[str]) -> tuple[list[str]
         found.update(list(probe(suite, images, labels, not {"pgd20", "cw"} <= set(names))))
         return []
 
-    in_halves(look, *few)
+    retry_on_oom(look, *few)
     random = suite.target.draws > 1
     coping = ["autoattack-rand"] if random else ["square", "autoattack", "autoattack-plus"]
     if not any(found.values()) or {"fast", *coping} & {*names} or not suite.threat.bounds:
@@ -132,9 +133,10 @@ def evaluate(
         size = None if eval_size is None else count_of("eval_size", eval_size)
         count = len((samples := whole.take(slice(size))).labels)
         check_attacks(names, plan.norm, samples.images.shape[1:], bounded)
-        warn_of_absent_classes(whole.labels, size, "eval_size")
-        if set(SLOW) & set(names):
-            warn_of_absent_classes(samples.labels, plan.autoattack_size, "autoattack_size")
+        with recorded_warnings() as absent:
+            warn_of_absent_classes(whole.labels, size, "eval_size")
+            if set(SLOW) & set(names):
+                warn_of_absent_classes(samples.labels, plan.autoattack_size, "autoattack_size")
         example, least = as_floats(samples.images[:2]).clone(), int(whole.labels.max()) + 1
         given_models: list[Any] = [model] if source is None else [model, source]
         models = [stack.enter_context(borrowed(m, example, least, device)) for m in given_models]
@@ -148,7 +150,7 @@ def evaluate(
             _probed(suite, batch_of(samples, few, device), names) if names or own else ([], [])
         )
         if cache_dir is not None:
-            key = fingerprint(logits, code_of(*models), *map(model_fingerprint, models))
+            key = fingerprint(logits, *map(model_code, models), *map(model_fingerprint, models))
             path = Path(cache_dir) / f"evaluation-{key}-{group.rank}.json"
         journal = Journal(suite, plan.batch_size, device, group, path, keep_examples)
         work = {"clean": count} | (
@@ -172,7 +174,7 @@ def evaluate(
     if names or own:
         right["worst"] = worst_case(right)
     record = plan.record(names, classes)
-    return Evaluation(right, whole.labels, record, seconds, found, target.draws, examples)
+    return Evaluation(right, whole.labels, record, seconds, absent + found, target.draws, examples)
 
 
 def _hardest(examples: Tensor | None, earlier: Mapping[str, Tensor], new: Outcome) -> Tensor:

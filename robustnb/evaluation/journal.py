@@ -16,16 +16,15 @@ from typing import Any
 
 import torch
 
-from ..data.dataset import Samples, as_floats
 from .result import as_digits, from_digits
 from .suite import Outcome, Suite
-from ..runtime.device import in_halves
+from ..runtime.device import retry_on_oom
 from ..runtime.errors import InputError
-from ..runtime.files import read_json, write_json
-from ..runtime.fingerprints import fingerprint
+from ..runtime.files import fingerprint, read_json, write_json
 from ..runtime.group import ALONE, Group
 from ..runtime.progress import track
 from ..runtime.randomness import seeded
+from ..samples import Samples, as_floats
 
 # %% ../../nbs/lib/evaluation/journal.ipynb #5a3eafd0
 def batch_of(samples: Samples, rows: slice, device: torch.device) -> Samples:
@@ -58,7 +57,7 @@ class Journal:
             return Outcome._make([*map(from_digits, digits), no_images]), seconds
         began = time.perf_counter()
         with seeded(suite.seed, f"{name} {first}"):
-            *found, examples = in_halves(partial(suite.attack, name, batch=first), *batch)
+            *found, examples = retry_on_oom(partial(suite.attack, name, batch=first), *batch)
         found, seconds = [tensor.cpu() for tensor in found], time.perf_counter() - began
         if self.path and name not in ("clean", "clean_all", *suite.own):
             self.entries[key] = [*map(as_digits, found), seconds]

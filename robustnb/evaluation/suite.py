@@ -15,7 +15,6 @@ from torch import Tensor
 
 from ..attacks.objectives import carlini_wagner, cross_entropy
 from ..attacks.pgd import Attack, Threat, per_sample, pgd, pgd_examples
-from ..data.dataset import as_floats, as_tensor
 from .attacks import OwnAttack, Stage, definition
 from .ensemble import run_ensemble
 from .search import Search, pursue, slow_down
@@ -23,7 +22,8 @@ from .target import Target
 from ..models.adapter import modes_kept
 from ..models.network import Output
 from ..runtime.errors import InputError
-from ..runtime.randomness import seeded, stream
+from ..runtime.randomness import make_generator, seeded
+from ..samples import as_floats, as_tensor
 
 # %% ../../nbs/lib/evaluation/suite.ipynb #1a608138
 class Outcome(NamedTuple):
@@ -59,7 +59,7 @@ class Suite:
         """Attack the images that are classified rightly as they are."""
         right, examples = self.target.right(clean, labels), clean.clone()
         by_queries, outside = right.new_zeros(2, len(right), dtype=torch.bool)
-        generator = stream(self.seed, name, batch, device=clean.device)
+        generator = make_generator(self.seed, name, batch, device=clean.device)
         for stage in self.stages(name) if self.threat.eps else []:
             if not len(rows := right.nonzero()[:, 0]):
                 break

@@ -6,13 +6,13 @@
 __all__ = ['Estimator', 'Spaces', 'default_dim', 'check_estimator', 'cached_autoencoder', 'estimate_spaces']
 
 # %% ../../nbs/lib/geometry/estimators.ipynb #13fea268
+import sys
 from pathlib import Path
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
-from ..data.dataset import as_floats
 from robustnb.geometry.tangent import (
     Bases,
     TangentSpaces,
@@ -21,12 +21,13 @@ from robustnb.geometry.tangent import (
     sampled_basis,
 )
 from ..models.autoencoder import Autoencoder, reconstruction_error, train_autoencoder
+from ..runtime.code_hashes import remember_source, source_hash
 from ..runtime.device import require_memory
 from ..runtime.errors import InputError
-from ..runtime.files import cached, locked
-from ..runtime.fingerprints import fingerprint
-from ..runtime.progress import say, track
+from ..runtime.files import cached, fingerprint, locked
+from ..runtime.progress import log, track
 from ..runtime.randomness import seeded
+from ..samples import as_floats
 
 # %% ../../nbs/lib/geometry/estimators.ipynb #dd55e392
 Estimator = Literal["pca", "autoencoder", "sampled"]
@@ -56,11 +57,17 @@ def check_estimator(images: Tensor, estimator: Estimator, dim: int) -> None:
         require_memory(4 * images.numel() * dim, "Algorithm 1's bases", remedy, images.device)
 
 
+def _fitting_code() -> list[str]:
+    """Changes when the autoencoder or the fitting of its spaces is edited."""
+    modules = ("robustnb.models.autoencoder", "robustnb.geometry.tangent")
+    return [source_hash(remember_source(sys.modules[name])) for name in modules]
+
+
 def cached_autoencoder(
     images: Tensor, dim: int, steps: int, cache: Path | None
 ) -> tuple[Autoencoder, Path | None]:
     """The autoencoder of `images`, trained if need be, and the folder in `cache` that keeps it."""
-    folder = cache and cache / f"tangent-{fingerprint(images, dim, steps)}"
+    folder = cache and cache / f"tangent-{fingerprint(images, dim, steps, _fitting_code())}"
 
     def trained() -> dict[str, Tensor]:
         train_autoencoder(autoencoder, images, steps)
@@ -82,7 +89,7 @@ def estimate_spaces(
             return principal_basis(images, dim)
     autoencoder, folder = cached_autoencoder(images, dim, steps, cache)
     error = reconstruction_error(autoencoder, images[:: len(images) // 2000 + 1])
-    say(f"Autoencoder with {dim} dimensions: RMS pixel error {error:.3f}.")
+    log(f"Autoencoder with {dim} dimensions: RMS pixel error {error:.3f}.")
     if estimator == "autoencoder":
         return TangentSpaces.fit(autoencoder.encoder, autoencoder.decoder, images, folder)
     with torch.no_grad():

@@ -16,12 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.dataset import as_floats
 from ..runtime.device import in_float64, require_memory, true_fp32
 from ..runtime.errors import InputError
-from ..runtime.files import cached, locked, read_json, write_json
-from ..runtime.fingerprints import fingerprint
+from ..runtime.files import cached, fingerprint, locked, read_json, write_json
 from ..runtime.progress import track
+from ..samples import as_floats
 
 # %% ../../nbs/03_tangent_spaces.ipynb #0557273f
 def whitener(bases: Tensor) -> Tensor:

@@ -8,11 +8,10 @@ __all__ = ['helper_network']
 # %% ../../nbs/lib/methods/helper.ipynb #f4d092d4
 from torch import nn
 
-from ..data.dataset import as_floats
 from .interface import Setup
 from ..models.adapter import moved
-from ..models.build import build_model
 from ..models.network import Network
+from ..samples import as_floats
 
 # %% ../../nbs/lib/methods/helper.ipynb #554adaf6
 def _cifar_resnet18(channels: int, outputs: int, late_stride: bool) -> nn.Module:
@@ -32,7 +31,7 @@ def helper_network(name: str, setup: Setup, outputs: int) -> Network:
     if name in ("resnet18-cifar", "resnet18-lbgat"):
         model = _cifar_resnet18(images.shape[1], outputs, late_stride=name.endswith("lbgat"))
     else:
-        model = build_model(name, images, outputs)
+        model = setup.build_model(name, images, outputs)
     example = as_floats(images[:2])
     network = Network(
         moved(model.to(example.dtype), images.device), example, main.precision, group=main.group

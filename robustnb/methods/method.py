@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..attacks.pgd import Threat, pgd
-from ..data.dataset import Samples
 from .interface import AddOn, Base, Part, Setup, Step
 from ..models.adapter import frozen
 from ..models.network import Network
 from ..models.networks import mlp
 from ..runtime.errors import InputError
-from ..runtime.randomness import seeded, stream
+from ..runtime.randomness import make_generator, seeded
+from ..samples import Samples
 
 # %% ../../nbs/lib/methods/method.ipynb #c837cef4
 class Method:
@@ -115,5 +115,5 @@ def example_step(method: Method, progress: float = 1.0) -> Step:
         )
         for part in method.parts:
             part.prepare(setup := replace(setup, numbered=16))
-    rows, generator = torch.arange(16), stream("example")
+    rows, generator = torch.arange(16), make_generator("example")
     return Step(setup, clean, labels, clean, rows, generator, progress=progress, lr=0.1)

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from ..attacks.pgd import Attack, gaussian, pgd
-from ..data.dataset import as_floats
 from ..geometry.gram import log_pivots, log_volume, unit_rows
 from .interface import AddOn, Setup, Step
 from ..models.adapter import at_least_fp32, buffers_kept, frozen
 from ..models.network import Output
 from ..runtime.errors import InputError, choose
 from ..runtime.options import option
-from ..runtime.randomness import stream
+from ..runtime.randomness import make_generator
+from ..samples import as_floats
 
 # %% ../../nbs/02_subspace_diverging.ipynb #e86d1734
 Form = Literal["identity", "mcr2", "gram", "rate"]
@@ -218,7 +218,7 @@ class SD(AddOn):
     def _calibrate(self, setup: Setup) -> list[float]:
         """The first loop of Algorithm 1. It leaves no trace on the model or the run's streams."""
         images, labels = setup.train
-        generator = stream(setup.seed, "calibration", device=labels.device)
+        generator = make_generator(setup.seed, "calibration", device=labels.device)
         order = torch.randperm(len(labels), generator=generator, device=labels.device)
         batches = min(8, len(order) // setup.batch_size)
 

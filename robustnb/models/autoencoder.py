@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..data.dataset import as_floats
 from ..runtime.progress import track
+from ..samples import as_floats
 
 # %% ../../nbs/lib/models/decoder.ipynb #8d08ac35
 class Autoencoder(nn.Module):

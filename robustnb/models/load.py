@@ -15,7 +15,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..data.dataset import as_floats
 from .adapter import checked_logits, frozen, moved
 from .build import build_model, model_name, robustbench_family
 from .network import find_head
@@ -26,8 +25,9 @@ from .weights import classes_beside, fit_weights, matched, read_weights
 from ..runtime.errors import InputError
 from ..runtime.files import read_json
 from ..runtime.options import Parameter, comma_list, count_of
-from ..runtime.progress import say, silence
+from ..runtime.progress import log, silence
 from ..runtime.randomness import seeded
+from ..samples import as_floats
 
 # %% ../../nbs/lib/models/load.ipynb #12a22887
 def normalised(model: nn.Module, mean: str | None, std: str | None, channels: int) -> nn.Module:
@@ -104,7 +104,7 @@ def prepare_model(
         if [mean, std] != [*usual]:
             asked = normalised(nn.Identity(), mean or "0", std or "1", channels).state_dict()
             if not all((tensors[key] == asked[key]).all() for key in asked):
-                say(f"{weights} brings its own mean and std, which are used.")
+                log(f"{weights} brings its own mean and std, which are used.")
         mean, std = "0", "1"
     if fine_tune and not all(isinstance(value, Tensor) for value in inner.state_dict().values()):
         raise InputError("A run saves only tensors, and this model has extra state. Use Trainer.")
@@ -123,7 +123,7 @@ def prepare_model(
         fresh = [f"{head}.weight", f"{head}.bias"] * (given is not None and len(given) != classes)
     fit_weights(target, tensors, weights, fresh, alias)
     if fresh:
-        say(f"The last layer in {weights} has another number of classes, so it starts afresh.")
+        log(f"The last layer in {weights} has another number of classes, so it starts afresh.")
     return whole
 
 
@@ -158,6 +158,6 @@ def plain_weights(name: str, model: Any, wrapped: bool = True) -> dict[str, Tens
     """A model's weights under its own class's names, without the `Normalise` it is `wrapped` in."""
     if wrapped:
         mean, std = (",".join(f"{v:.6g}" for v in b.flatten().tolist()) for b in model[0].buffers())
-        say(f"These weights expect input that is normalised with mean {mean} and std {std}.")
+        log(f"These weights expect input that is normalised with mean {mean} and std {std}.")
         model = model[1]
     return {_alias(name)(key): tensor for key, tensor in model.state_dict().items()}

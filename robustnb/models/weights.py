@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .robustbench import family_of
 from ..runtime.errors import InputError, choose
 from ..runtime.files import read_json, read_tensors
-from ..runtime.progress import say
+from ..runtime.progress import log
 
 # %% ../../nbs/lib/models/weights.ipynb #06beaa85
 def _bare(key: str) -> str:
@@ -52,7 +52,7 @@ def read_weights(path: str | Path) -> dict[str, Tensor]:
     if len(known) > 1 and known[0].split(".")[0] not in usual:
         raise InputError(f"{file} holds {known}. Choose one, as in {file.name}#{known[0]}.")
     for other in (k for k in found if k != known[0] and len(found[k]) >= len(found[known[0]]) / 2):
-        say(f"Taking {known[0]} from {file.name}. For its {other}, write {file.name}#{other}.")
+        log(f"Taking {known[0]} from {file.name}. For its {other}, write {file.name}#{other}.")
     return dict(found[known[0]])
 
 

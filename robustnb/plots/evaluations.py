@@ -13,20 +13,22 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..attacks.pgd import eps_text
+from ..outputs import Report
 from robustnb.plots.pages import (
     FAST_NOTE,
-    fill_in,
+    csv_file,
+    json_file,
     machine_text,
+    markdown_figures,
     markdown_table,
     markdown_text,
-    write_csv,
-    write_figures,
+    png_files,
+    remake_section,
 )
 from .runs import plot_attacked
 from .style import BLACK, BLUE, GREY, SKY, literal, looks, panels
 from ..runs.checkpoints import CheckpointEvaluation
 from ..runtime.device import machine, pick_device
-from ..runtime.files import require_own_report, write_json
 
 # %% ../../nbs/lib/plots/evaluations.ipynb #91763c04
 def plot_accuracy(found: CheckpointEvaluation) -> Figure:
@@ -82,24 +84,25 @@ def evaluation_figures(found: CheckpointEvaluation) -> dict[str, Figure]:
 # %% ../../nbs/lib/plots/evaluations.ipynb #3f7b402f
 def write_evaluation(found: CheckpointEvaluation, folder: str | Path) -> Path:
     """A page, evaluation.json, classes.csv and the figures."""
-    require_own_report(folder, "evaluation")
-    folder, plan = Path(folder).expanduser(), found.settings
+    plan, figures = found.settings, evaluation_figures(found)
     used = machine(pick_device(plan.device))
-    subject = Path(plan.run_dir or plan.weights or str(plan.model)).absolute().name
+    name = Path(plan.run_dir or plan.weights or str(plan.model)).absolute().name
     sections = [
-        f"# {markdown_text(subject)} on {markdown_text(found.data.name)}",
+        f"# {markdown_text(name)} on {markdown_text(found.data.name)}",
         f"Attack seed {plan.seed}, on {machine_text(used)}. `worst` counts an image only if it "
         "survives every attack. [evaluation.json](evaluation.json) has each attack's settings.",
         markdown_table(found.table()),
-        *[FAST_NOTE] * ("fast" in found.result.accuracy),
+        *([FAST_NOTE] if "fast" in found.result.accuracy else []),
         *(f"**Warning.** {markdown_text(warning)}" for warning in found.result.warnings),
-        write_figures(folder, evaluation_figures(found)),
+        markdown_figures(figures),
+        remake_section(found.command),
     ]
     curve = found.curve.reset_index().to_dict("records")
-    write_json(
-        folder / "evaluation.json",
-        {"format": 1, **found.result.summary(), "budgets": curve, **used},
-    )
-    write_csv(folder / "classes.csv", found.by_class().reset_index())
-    fill_in(folder / "README.md", {"evaluation": "\n\n".join(sections)})
-    return folder / "README.md"
+    files = {
+        "evaluation.json": json_file(
+            {"format": 1, **found.result.summary(), "budgets": curve, **used}
+        ),
+        "classes.csv": csv_file(found.by_class().reset_index()),
+    }
+    report = Report(Path(folder).expanduser(), "evaluation", found.subject, plan.overwrite)
+    return report.write("\n\n".join(sections), files | png_files(figures))

@@ -15,7 +15,6 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from ..attacks.pgd import Threat, eps_text, pgd_examples
-from ..data.dataset import Samples, as_floats
 from ..evaluation.target import Target
 from ..geometry.estimators import cached_autoencoder, default_dim
 from ..geometry.tangent import jacobian_basis, principal_basis
@@ -33,7 +32,8 @@ from robustnb.plots.style import (
     panels,
 )
 from ..runs.run import Run
-from ..runtime.randomness import seeded, stream
+from ..runtime.randomness import make_generator, seeded
+from ..samples import Samples, as_floats
 
 # %% ../../nbs/lib/plots/runs.ipynb #b203cc3f
 def plot_training(run: Run) -> Figure:
@@ -97,7 +97,7 @@ def plot_attacked(
 
     with frozen(model), torch.no_grad():
         moved = pgd_examples(
-            target.output, clean, labels, threat, 20, stream("plot"), stop_early=False
+            target.output, clean, labels, threat, 20, make_generator("plot"), stop_early=False
         )
         name = f"PGD-20\nat {eps_text(float(threat.eps))}"
         rows = {"clean": clean, "change,\nmagnified": magnified(moved - clean), name: moved}

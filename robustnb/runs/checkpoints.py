@@ -8,7 +8,7 @@ __all__ = ['EvaluationSettings', 'CheckpointEvaluation', 'evaluate_checkpoint']
 # %% ../../nbs/lib/runs/checkpoints.ipynb #2b3b5cd7
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,30 +18,32 @@ from torch import Tensor, nn
 
 from ..attacks.pgd import Threat, check_eps, eps_text
 from ..data.classes import CLASS_MAP_HELP, in_classes, mapped
-from ..data.dataset import Dataset, Samples
-from ..data.framing import Framing, framing_in
+from ..data.dataset import Dataset
 from ..data.load import load_dataset, standard_name, warn_of_shared_images
+from ..data.preprocessing import Preprocessing, preprocessing_in
 from ..evaluation.attacks import attack_names, check_attacks
 from ..evaluation.evaluate import AttackSettings, attack_defaults, evaluate
 from ..evaluation.result import Evaluation
 from ..evaluation.sanity import RobustnessWarning, warn_of_absent_classes
 from ..models.adapter import logits_of, moved
-from ..models.build import model_name
+from ..models.build import model_fingerprint, model_name
 from ..models.load import count_outputs, prepare_model
 from ..models.pretrained import is_pretrained, preprocessing
 from ..models.weights import classes_beside
+from ..outputs import OVERWRITE_HELP, Report, command_line
+from .config_files import TRUST_HELP
 from .logging import accuracy_table
-from .run import TRUST_HELP, Run, load_run
+from .run import Run, load_run
 from ..runtime.device import pick_device
-from ..runtime.errors import InputError
-from ..runtime.files import project_root, replacing, require_own_report, require_writable
+from ..runtime.errors import InputError, recorded_warnings
+from ..runtime.files import fingerprint, project_root, replacing, require_writable
 from ..runtime.group import join_group
 from ..runtime.options import Parameter, comma_list, option, parameters_of, read_all
-from ..runtime.progress import say
+from ..runtime.progress import log
+from ..samples import Samples
 
 # %% ../../nbs/lib/runs/checkpoints.ipynb #069a8f55
-@dataclass(frozen=True)
-class EvaluationSettings(Framing, AttackSettings):
+class EvaluationSettings(Preprocessing, AttackSettings):
     """What to attack, on which images. A run brings its own data, model, eps and norm."""
 
     run_dir: str | None = option(None, "A run folder. Or give model, weights and dataset.")
@@ -71,6 +73,7 @@ class EvaluationSettings(Framing, AttackSettings):
     )
     report_dir: str | None = option(None, "Write the results and plots there.")
     examples: str | None = option(None, "Save the adversarial examples in this new .npz file.")
+    overwrite: bool = option(False, OVERWRITE_HELP)
     trust_code: bool = option(False, TRUST_HELP)
 
 
@@ -84,6 +87,8 @@ class CheckpointEvaluation:
     samples: Samples
     result: Evaluation
     curve: pd.DataFrame  # accuracy, with a row for each epsilon
+    command: str  # that makes it again
+    subject: list[str]  # all that a report of it is about
 
     @property
     def threat(self) -> Threat:
@@ -102,7 +107,7 @@ class CheckpointEvaluation:
 
 # %% ../../nbs/lib/runs/checkpoints.ipynb #1e21d2ff
 def _read(plan: EvaluationSettings) -> Dataset:
-    framing = framing_in(asdict(plan))
+    framing = preprocessing_in(dict(plan))
     return load_dataset(str(plan.dataset), plan.data_dir, seed=plan.split_seed, **framing)
 
 
@@ -119,7 +124,7 @@ def _from_weights(given: Mapping[str, Any]) -> tuple[EvaluationSettings, nn.Modu
     usual = attack_defaults(given.get("norm", "linf"), standard_name(given["dataset"]))
     if known := classes_beside(given.get("weights")):
         own = _run_of(given["weights"]).config["settings"]
-        usual |= framing_in(own) if own.get("crop", "none") != "none" else {}
+        usual |= preprocessing_in(own) if own.get("crop", "none") != "none" else {}
     data = _read(plan := EvaluationSettings(**preprocessing(name) | usual | dict(given)))
     if plan.class_map:
         data = mapped(data, plan.class_map, count_outputs(name, plan.weights, data.test_images))
@@ -147,9 +152,9 @@ def _from_run(given: Mapping[str, Any]) -> tuple[EvaluationSettings, nn.Module, 
     own = {k: run.config["settings"][k] for k in ("dataset", "data_dir", "split_seed")}
     threat = run.attack_settings(eps=given.get("eps"), norm=given.get("norm"))
     own |= attack_defaults(threat.norm) | {"eps": threat.eps, "norm": threat.norm}
-    plan = EvaluationSettings(**own | framing_in(run.config["settings"]) | dict(given))
+    plan = EvaluationSettings(**own | preprocessing_in(run.config["settings"]) | dict(given))
     model, (channels, *_) = run.checkpoint(plan.checkpoint), run.config["data"]["shape"]
-    if not given.keys() & {"dataset", "class_map", *parameters_of(Framing)}:
+    if not given.keys() & {"dataset", "class_map", *parameters_of(Preprocessing)}:
         return plan, model, run.data(plan.data_dir)
     data, classes = _read(plan), run.config["data"]["classes"]
     data = (
@@ -207,35 +212,65 @@ def _source(name: str | None, data: Dataset, trust_code: bool) -> nn.Module | No
     return _Reordered(run.model, [known.index(name) for name in data.classes])
 
 
-def _require_new(name: str | None) -> None:
-    if name is not None and (Path(name).suffix != ".npz" or Path(name).expanduser().exists()):
-        raise InputError(f"examples cannot be {name}: name an .npz file that does not exist yet.")
-    if name is not None:
-        require_writable(Path(name).expanduser().parent)
+def _check_outputs(given: Mapping[str, Any], subject: list[str] | None) -> None:
+    overwrite = given.get("overwrite", False)
+    if "report_dir" in given:
+        Report(Path(given["report_dir"]).expanduser(), "evaluation", subject, overwrite).check()
+    if "examples" in given:
+        file = Path(given["examples"]).expanduser()
+        if file.suffix != ".npz" or (file.exists() and not overwrite):
+            raise InputError(
+                f"examples cannot be {given['examples']}: name an .npz file that does not exist "
+                "yet, or set overwrite."
+            )
+        require_writable(file.parent)
+
+
+def _subject(
+    plan: EvaluationSettings, model: nn.Module, data: Dataset, budgets: list[float]
+) -> list[str]:
+    """A later report may add attacks or budgets, and must keep the rest."""
+    measure = (plan.eps, plan.norm, plan.split, plan.eval_size, plan.autoattack_size, plan.seed)
+    measured = fingerprint(
+        model_fingerprint(model), data.fingerprint, measure, plan.restarts, plan.source
+    )
+    return [measured, *attack_names(plan.attacks), *map(str, budgets)]
+
+
+def _save_examples(done: CheckpointEvaluation, file: str) -> None:
+    arrays: Any = {"images": done.result.examples, "labels": done.samples.labels}
+    with replacing(Path(file).expanduser()) as partial:
+        np.savez(partial, **arrays, classes=done.data.classes, layout="NCHW")
+    log(f"Wrote {file}")
 
 
 def evaluate_checkpoint(**parameters: Any) -> CheckpointEvaluation:
     """Evaluate what the fields of `EvaluationSettings` describe, and say the result."""
     given = read_all(parameters, parameters_of(EvaluationSettings))
     attack_names(given.get("attacks", "none"))
-    require_own_report(given.get("report_dir"), "evaluation")
-    _require_new(given.get("examples"))
+    _check_outputs(given, None)
     budget = Parameter("An epsilon in budgets", float, limits={"ge": 0})
     budgets = sorted({budget.read(text) for text in comma_list(given.get("budgets", ""))})
-    plan, model, data = _from_run(given) if "run_dir" in given else _from_weights(given)
-    names = attack_names(plan.attacks) + ["pgd20"] * bool(budgets)
+
+    with recorded_warnings() as about_the_data:
+        plan, model, data = _from_run(given) if "run_dir" in given else _from_weights(given)
+        whole = data.whole if plan.split == "all" else data.test
+        samples = whole.take(slice(plan.eval_size))
+        _look_for_training_images(plan, data, samples)
+        warn_of_absent_classes(whole.labels, plan.eval_size, "eval_size")
+    names = attack_names(plan.attacks) + (["pgd20"] if budgets else [])
     check_attacks(names, plan.norm, data.test_images.shape[1:], data.bounded)
     for eps in budgets:
         check_eps(budget.name, eps, plan.norm)
-    whole = data.whole if plan.split == "all" else data.test
-    samples, source = whole.take(slice(plan.eval_size)), _source(plan.source, data, plan.trust_code)
-    _look_for_training_images(plan, data, samples)
-    warn_of_absent_classes(whole.labels, plan.eval_size, "eval_size")
+    source = _source(plan.source, data, plan.trust_code)
+    subject = _subject(plan, model, data, budgets)
+    _check_outputs(given, subject)
 
+    group = join_group(pick_device(plan.device))
     shared = {name: getattr(plan, name) for name in parameters_of(AttackSettings)}
     shared["cache_dir"] = plan.cache_dir or project_root() / "runs/cache"
-    shared |= {"bounded": data.bounded, "group": (group := join_group(pick_device(plan.device)))}
-    say(f"Attacking {len(samples.labels):,} images of {data.name} with {plan.attacks}.")
+    shared |= {"bounded": data.bounded, "group": group}
+    log(f"Attacking {len(samples.labels):,} images of {data.name} with {plan.attacks}.")
     with warnings.catch_warnings(action="ignore", category=RobustnessWarning):  # said below
         # The quick sweep goes first, so that a kill can only cost that, never the slow attacks.
         rest = {name: value for name, value in shared.items() if name not in ("eps", "attacks")}
@@ -245,13 +280,12 @@ def evaluate_checkpoint(**parameters: Any) -> CheckpointEvaluation:
         result = evaluate(
             model, *samples, source=source, keep_examples=bool(plan.examples), **shared
         )
-    done = CheckpointEvaluation(
-        plan, model, data, samples, result, pd.DataFrame(sweep).T.rename_axis("eps")
-    )
-    say(done.table().to_string() + "".join(f"\nWarning: {text}" for text in result.warnings))
+
+    result = replace(result, warnings=list(dict.fromkeys(about_the_data + result.warnings)))
+    curve = pd.DataFrame(sweep).T.rename_axis("eps")
+    command = command_line("evaluate", given)
+    done = CheckpointEvaluation(plan, model, data, samples, result, curve, command, subject)
+    log(done.table().to_string() + "".join(f"\nWarning: {text}" for text in result.warnings))
     if plan.examples and group.rank == 0:
-        with replacing(Path(plan.examples).expanduser()) as file:
-            arrays: Any = {"images": result.examples, "labels": samples.labels}
-            np.savez(file, **arrays, classes=data.classes, layout="NCHW")
-        say(f"Wrote {plan.examples}")
+        _save_examples(done, plan.examples)
     return done

@@ -12,15 +12,18 @@ import re
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..methods.catalogue import parse_method
-from .settings import all_parameters
+from ..outputs import Report
+from .config import all_parameters
+from .config_files import with_config_file
 from ..runtime.errors import InputError, unknown
-from ..runtime.files import require_own_report
-from ..runtime.progress import say
+from ..runtime.options import is_on
+from ..runtime.progress import log
 
 # %% ../../nbs/lib/runs/notebook.ipynb #8924a0c9
 def under_test() -> bool:
@@ -46,7 +49,7 @@ def check_parameters(cells: Sequence[str], also: Iterable[str] = ()) -> None:
             for name, value in re.findall(
                 r"(?m)^(\w+_dir|dataset|weights) = ([-+.\de]+)$", injected
             ):
-                say(
+                log(
                     f"Warning: papermill read {name} as a number, so it is now {value}. To keep it "
                     f"as you typed it, write -r {name} in place of -p."
                 )
@@ -59,7 +62,8 @@ def shrunk_for_tests(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """`parameters`, with a tiny run's values for those that are unset if a test is running."""
     if not under_test():
         return dict(parameters)
-    _scratch.append(scratch := tempfile.TemporaryDirectory())
+    scratch = tempfile.TemporaryDirectory()
+    _scratch.append(scratch)
     tiny = {
         "model": "narrow",
         "epochs": 2,
@@ -76,16 +80,19 @@ def notebook_parameters(variables: Mapping[str, Any], adding: str | None = None)
 
     With `adding`, the method is the variable `base` with that add-on.
     """
-    method = variables["method"] if adding is None else variables["base"]
-    if adding is not None:
-        words = [word.strip().lower() for word in str(method or "at").split("+")]
-        method = (method or "at") if adding in words else f"{method or 'at'}+{adding}"
-    parse_method(str(method or "at"))  # a user's own part brings its options
-    known = [name for name in all_parameters() if name != "method"]
     if adding is not None and variables.get("method") is not None:
         raise InputError(f"This notebook adds {adding} to a base: set base instead of method.")
+    config = variables.get("config")
+    method = variables["method" if adding is None else "base"]
+    method = method or with_config_file(config, {}).get("method")
+    if adding is not None:
+        words = [word.strip().lower() for word in str(method or "at").split("+")]
+        method = method if adding in words else f"{method or 'at'}+{adding}"
+    parse_method(str(method or "at"))  # a user's own part brings its options
+
+    known = [*all_parameters(), "config", "overwrite"]
     check_parameters(variables.get("In", []), also=known)
-    require_own_report(variables.get("report_dir") and str(variables["report_dir"]), "run")
-    return shrunk_for_tests(
-        {name: variables[name] for name in known if name in variables} | {"method": method}
-    )
+    if variables.get("report_dir"):
+        overwrite = is_on("overwrite", variables.get("overwrite"))
+        Report(Path(str(variables["report_dir"])).expanduser(), "run", None, overwrite).check()
+    return shrunk_for_tests({name: variables.get(name) for name in known} | {"method": method})

@@ -6,67 +6,72 @@
 __all__ = ['finished_run', 'write_results']
 
 # %% ../../nbs/lib/runs/results.ipynb #c2589554
-from contextlib import suppress
+from typing import Any
 
 from ..evaluation.attacks import attack_names
-from .folder import RunFolder
-from .identity import EVALUATION, FORMAT
-from .monitor import best_epoch, training_warnings
+from ..migrations import RUN_FORMAT, keep_earlier_results
+from .folder import ForeignFileError, RunFolder
+from .identity import FINAL_EVALUATION
 from .run import Run, load_run
+from .validation import training_warnings
 from ..runtime.errors import InputError
-from ..runtime.files import read_json, write_json
+from ..runtime.files import write_json
 from ..runtime.group import ALONE, Group
-from ..runtime.progress import say
+from ..runtime.progress import log
 
 # %% ../../nbs/lib/runs/results.ipynb #eafcd255
 def finished_run(folder: RunFolder) -> Run | None:
-    """The run in `folder`, if it has the results that the folder's command asks for."""
+    """The run in `folder`, if it is whole and has the results that the call asks for."""
+    if not folder.holds_this_run():
+        return None
+    run = load_run(folder.path, trust_code=True)
+    try:
+        run.known_results = run.results
+    except ForeignFileError:
+        raise
+    except InputError:
+        return None
+    if folder.damage():
+        return None
 
-    def look() -> Run | None:
-        try:
-            run, data = load_run(folder.path, trust_code=True), folder.config["data"]
-            run.known_results = run.results
-        except InputError:
-            return None
-        run.config["settings"] |= {name: folder.config["settings"][name] for name in EVALUATION}
-        plan = Run(run.path, {**folder.config}).attack_settings()
-        found = run.results["evaluation"]["best"]
-        names = attack_names(plan.attacks)
-        same = found["settings"] == plan.record(names, len(data["classes"]))
-        counts = {name: plan.count(name, data["test"]) for name in ("clean", *names)}
-        counts |= {"worst": min(counts.values())} if names else {}
-        return run if same and counts.items() <= found["samples"].items() else None
+    asked = folder.record
+    run.config["settings"] |= {name: asked["settings"][name] for name in FINAL_EVALUATION}
+    plan = run.attack_settings()
+    names = attack_names(plan.attacks)
+    counts = {name: plan.count(name, asked["data"]["test"]) for name in ("clean", *names)}
+    if names:
+        counts["worst"] = min(counts.values())
 
-    return folder.group.once(look)
+    stored = run.known_results["evaluation"]["best"]
+    same_attacks = stored["settings"] == plan.record(names, len(asked["data"]["classes"]))
+    return run if same_attacks and counts.items() <= stored["samples"].items() else None
 
 # %% ../../nbs/lib/runs/results.ipynb #af9a62bc
-def write_results(run: Run, group: Group = ALONE) -> None:
+def write_results(run: Run, device: str, group: Group = ALONE, quiet: bool = False) -> None:
     """Evaluate a trained run as its settings say."""
-    settings, history = run.settings, group.once(lambda: run.history.to_dict("records"))
-    epochs, by_epoch = {"best": best_epoch(history, settings), "last": settings.epochs}, {}
+    history = group.on_rank_zero(lambda: run.history.to_dict("records"))
+    epochs = {"best": int(history[-1]["best_epoch"]), "last": len(history)}
+    warnings = list(run.config["warnings"])
+
+    summaries: dict[int, dict[str, Any]] = {}
     for which, epoch in epochs.items():
-        if epoch not in by_epoch:
-            say(f"Evaluating the {which} checkpoint, of epoch {epoch}.")
-            by_epoch[epoch] = run.evaluate(
-                None, which, device=settings.device, group=group
-            ).summary()
-    found = {which: by_epoch[epoch] for which, epoch in epochs.items()}
-    warned = [w for epoch in by_epoch for w in training_warnings(history[epoch - 1], settings)]
-    warned += [warning for summary in found.values() for warning in summary["warnings"]]
+        if epoch in summaries:
+            continue
+        if not quiet:
+            log(f"Evaluating the {which} checkpoint, of epoch {epoch}.")
+        summaries[epoch] = run.evaluate(None, which, device=device, group=group).summary()
+        warnings += training_warnings(history[epoch - 1], run.settings)
+        warnings += summaries[epoch]["warnings"]
+
     results = {
-        "format": FORMAT,
-        "settings": {name: getattr(settings, name) for name in EVALUATION},
-        "accuracy": {which: summary["accuracy"] for which, summary in found.items()},
+        "format": RUN_FORMAT,
+        "run": run.config["id"],
+        "settings": {name: run.config["settings"][name] for name in FINAL_EVALUATION},
+        "accuracy": {which: summaries[epoch]["accuracy"] for which, epoch in epochs.items()},
         "epoch": epochs,
-        "evaluation": found,
+        "evaluation": {which: summaries[epoch] for which, epoch in epochs.items()},
         "train_seconds": sum(row["train_seconds"] for row in history),
-        "warnings": list(dict.fromkeys(warned)),
+        "warnings": list(dict.fromkeys(warnings)),
     }
-
-    def write() -> None:
-        with suppress(InputError, KeyError, TypeError):
-            if (old := read_json(run.path / "results.json"))["format"] == 1:
-                write_json(run.path / "evaluations/results-format-1.json", old)
-        write_json(run.path / "results.json", results)
-
-    group.once(write)
+    group.on_rank_zero(lambda: keep_earlier_results(run.path))
+    group.on_rank_zero(lambda: write_json(run.path / "results.json", results))

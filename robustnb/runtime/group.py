@@ -96,7 +96,7 @@ class Group:
         """`average`, for the gradients that `weights` have."""
         self.average([weight.grad for weight in weights if weight.grad is not None])
 
-    def follow_first(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Replace each tensor by the first process's."""
         for tensor in tensors if self.size > 1 else ():
             dist.broadcast(copy := tensor.contiguous(), 0)
@@ -109,7 +109,7 @@ class Group:
             dist.all_gather_object(values, value)
         return values
 
-    def once(self, function: Callable[[], T]) -> T:
+    def on_rank_zero(self, function: Callable[[], T]) -> T:
         """Call `function` in the first process. The others get its result, or its error."""
         if self.size == 1:
             return function()

@@ -8,23 +8,26 @@ __all__ = ['latex_table', 'plot_tradeoff', 'plot_differences', 'plot_sensitivity
 
 # %% ../../nbs/lib/studies/report.ipynb #490ad395
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
 
 from ..attacks.pgd import eps_text
+from ..outputs import Report
 from robustnb.plots.pages import (
     FAST_NOTE,
-    fill_in,
+    csv_file,
+    json_file,
     machine_text,
+    markdown_figures,
     markdown_table,
     markdown_text,
-    write_csv,
-    write_figures,
+    png_files,
+    remake_section,
 )
 from ..plots.style import BLUE, GREY, legend_above, literal, looks, panels
-from ..runtime.files import write_text
 from .study import Study
 
 # %% ../../nbs/lib/studies/report.ipynb #edde1843
@@ -101,21 +104,16 @@ def plot_differences(differences: pd.DataFrame) -> Figure:
 
 def plot_sensitivity(study: Study, name: str) -> Figure:
     """Validation accuracy against one swept parameter, as in SD's Figure 11."""
-    points = [
-        {"label": c.label, "value": literal(str(c.swept[name]))}
-        | {
-            "line": literal(
-                c.family + "".join(f", {k}={v}" for k, v in c.swept.items() if k != name)
-            )
-        }
-        for c in study.configurations
-        if name in c.swept
-    ]
+    points = []
+    for row in filter(lambda row: name in row["swept"], study.rows):
+        others = "".join(f", {k}={v}" for k, v in row["swept"].items() if k != name)
+        value, line = literal(row["swept"][name]), literal(row["family"] + others)
+        points.append({"label": row["label"], "value": value, "line": line})
     table = pd.DataFrame(points).merge(study.runs, on="label")
+
+    titles = {"val_clean": "clean", "val_robust": "PGD-10"}
     with panels(2, size=(3.6, 2.9)) as (figure, axes):
-        for panel, column, title in zip(
-            axes, ("val_clean", "val_robust"), ("clean", "PGD-10"), strict=True
-        ):
+        for panel, (column, title) in zip(axes, titles.items(), strict=True):
             style = {
                 "errorbar": "sd",
                 "palette": "colorblind",
@@ -130,15 +128,20 @@ def plot_sensitivity(study: Study, name: str) -> Figure:
 
 def study_figures(study: Study) -> dict[str, Figure]:
     """Every figure that this study has."""
-    done, differences = {label for label, _ in study.finished}, study.differences()
-    swept = dict.fromkeys(name for c in study.configurations if c.label in done for name in c.swept)
-    bases = dict(differences.base.items()) if len(differences) else {}
+    done = {label for label, _ in study.finished}
+    swept = dict.fromkeys(
+        name for row in study.rows if row["label"] in done for name in row["swept"]
+    )
     if swept:
         return {f"sensitivity-{name}": plot_sensitivity(study, name) for name in swept}
-    figures = {}
+
+    figures, differences = {}, study.differences()
     if "worst" in study.measures:
+        bases = {pair.label: pair.base for pair in study.pairs() if pair.tested}
         figures["tradeoff"] = plot_tradeoff(study.runs, bases, study.curves().values())
-    return figures | ({"differences": plot_differences(differences)} if len(differences) else {})
+    if len(differences):
+        figures["differences"] = plot_differences(differences)
+    return figures
 
 # %% ../../nbs/lib/studies/report.ipynb #3c0c5697
 def differences_table(differences: pd.DataFrame) -> str:
@@ -147,7 +150,8 @@ def differences_table(differences: pd.DataFrame) -> str:
         name: differences[name].map("{:+z.1f}".format, na_action="ignore")
         for name in ("difference", "low", "high", "d")
     }
-    return markdown_table(differences.assign(**points), ".2g")
+    table = differences.assign(**points).rename(columns={"also_differs_in": "also differs in"})
+    return markdown_table(table, ".2g")
 
 
 def _on_validation(study: Study) -> list[str]:
@@ -155,7 +159,7 @@ def _on_validation(study: Study) -> list[str]:
     return [
         f"Accuracy in percent on {run.config['data']['validation']:,} validation images of "
         f"{markdown_text(run.config['data']['name'])}, at {eps_text(float(run.threat.eps))} in "
-        f"{run.settings.norm}, with the standard deviation over the seeds. A sweep is for "
+        f"{run.settings.step.norm}, with the standard deviation over the seeds. A sweep is for "
         "choosing, so it shows no test figure. Compare the chosen value in a study of its own.",
         markdown_table(study.validation()),
     ]
@@ -168,20 +172,21 @@ def _on_test(study: Study) -> list[str]:
     machines = "; ".join(sorted({machine_text(r.config) for r in study.finished.values()}))
     sections = [
         f"Test accuracy in percent on {markdown_text(run.config['data']['name'])}, at "
-        f"{eps_text(float(run.threat.eps))} in {run.settings.norm}: {counts} images. Means and "
+        f"{eps_text(float(run.threat.eps))} in {run.threat.norm}: {counts} images. Means and "
         "standard deviations over the seeds, for the checkpoint that was best on validation, and "
         f"for the last. Trained on {machines}. [runs.csv](runs.csv) has every run.",
-        *[FAST_NOTE] * ("fast" in samples),
+        *([FAST_NOTE] if "fast" in samples else []),
         markdown_table(study.summary()),
     ]
-    if len(differences := study.differences()):
+    differences, above = study.differences(), study.against_curves()
+    if len(differences):
         sections += [
             "## Against the base",
             "Differences in points, paired by seed, with a 95% interval from low to high. p is "
             "from a paired t-test, and p_holm is corrected for all the rows here. d is Cohen's.",
             differences_table(differences),
         ]
-    if len(above := study.against_curves()):
+    if len(above):
         sections += [
             "## Against the base's curve",
             "Worst-case accuracy, minus what the base has at the same clean accuracy when its "
@@ -189,34 +194,41 @@ def _on_test(study: Study) -> list[str]:
             "do more than a change of epsilon.",
             differences_table(above),
         ]
-    for own, base, apart in (pair for pair in study.pairs() if pair[2]):
-        tested = "is tested" if study.baseline else "is not tested"
-        untested = f"{own.label} {tested} against {base.label}: they also differ in "
-        sections.append(markdown_text(f"{untested}{', '.join(apart)}."))
+    for pair in study.pairs():
+        if not pair.tested:
+            also = ", ".join(pair.also_differs_in)
+            text = f"{pair.label} is not tested against {pair.base}: they also differ in {also}."
+            sections.append(markdown_text(text))
     return sections
 
 
-def _findings(study: Study) -> list[str]:
-    sections = _on_validation(study) if study.sweeps else _on_test(study)
+def _warnings(study: Study) -> list[str]:
+    """Each warning once, with the runs that it holds for."""
+    holds_for: dict[str, list[str]] = {}
     for (label, seed), run in study.finished.items():
-        where = f"**Warning** for {markdown_text(label)}, seed {seed}. "
-        sections += [where + markdown_text(warning) for warning in run.results["warnings"]]
-    return [*sections, write_figures(study.path, study_figures(study))]
+        for warning in run.results["warnings"]:
+            holds_for.setdefault(warning, []).append(f"{label}, seed {seed}")
+    sections = []
+    for warning, runs in holds_for.items():
+        which = "every run" if len(runs) == len(study.finished) > 1 else "; ".join(runs)
+        sections.append(f"**Warning** for {markdown_text(which)}. {markdown_text(warning)}")
+    return sections
 
 
-def write_study(study: Study) -> None:
-    """Write the report into the study's folder. Text that a user put around it is kept."""
-    sections = _findings(study) if study.finished else []
+def write_study(study: Study, content: Mapping[str, Any], report: Report) -> None:
+    """Write the report, with `content` as study.json. Text that a user put around it is kept."""
+    files = {"study.json": json_file(content), "runs.csv": csv_file(study.runs)}
+    sections = []
+    if study.finished:
+        figures = study_figures(study)
+        files |= png_files(figures) | {"table.tex": latex_table(study.shown()).encode()}
+        sections += _on_validation(study) if study.sweeps else _on_test(study)
+        sections += [*_warnings(study), markdown_figures(figures)]
     if study.missing:
-        lines = (
+        lines = [
             f"- {markdown_text(label)}, seed {seed}: {markdown_text(why)}"
             for (label, seed), why in study.missing.items()
-        )
+        ]
         sections += ["## Runs with no result", "\n".join(lines)]
-    write_csv(study.path / "runs.csv", study.runs)
-    if study.finished:
-        write_text(study.path / "table.tex", latex_table(study.shown()))
-    page = study.path / "README.md"
-    if not page.exists():
-        write_text(page, "# A comparison of methods\n\n")
-    fill_in(page, {"study": "\n\n".join(sections)})
+    sections.append(remake_section(content["command"]))
+    report.write("\n\n".join(filter(None, sections)), files, "A comparison of methods")

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..data.dataset import Samples, as_floats
 from ..models.adapter import frozen
 from ..models.network import Network
+from ..samples import Samples, as_floats
 
 # %% ../../nbs/lib/training/probing.ipynb #95f23237
 def fit_head(network: Network, sample: Samples) -> None:
