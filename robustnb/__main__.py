@@ -21,9 +21,9 @@ from .methods.interface import AddOn
 from .models.build import FAMILIES
 from .models.networks import NETWORKS
 from .outputs import OVERWRITE_HELP, value_text
-from .runs.checkpoints import EvaluationSettings, evaluate_checkpoint
 from .runs.config import GENERAL, all_parameters
 from .runs.config_files import TRUST_HELP, with_config_file
+from .runs.evaluate_checkpoint import EvaluationSettings, evaluate_checkpoint
 from .runs.identity import FINAL_EVALUATION, MACHINE
 from .runs.presets import PRESETS
 from .runs.run import list_runs, load_run

@@ -95,7 +95,7 @@ def migrate_training(state: dict[str, Any], own: Sequence[torch.optim.Optimizer]
 
 def migrate_results(results: dict[str, Any]) -> dict[str, Any]:
     """results.json."""
-    return {"run": "", "settings": {}} | results
+    return {"run": "", "code": None, "settings": {}} | results
 
 
 def keep_earlier_results(folder: Path) -> None:

@@ -43,7 +43,9 @@ def value_text(name: str, value: Any, digits: int | None = None) -> str:
 
 
 def _portable(path: Path) -> str:
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
+    return (
+        str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else f".../{path.name}"
+    )
 
 
 def command_line(command: str, parameters: Mapping[str, Any]) -> str:

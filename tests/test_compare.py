@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 import submitit
 import torch
-from helpers import ROOT, TINY, Killed, contents, flags, held_by_another, same_weights
+from helpers import ROOT, TINY, Killed, contents, flags, held_by_another, python, same_weights
 from scipy import stats
 from tiny import Pairing
 
@@ -140,6 +140,13 @@ def test_a_method_is_tested_against_its_bases_curve(monkeypatch):
     assert "## Against the base's curve" in (study.path / "README.md").read_text()
 
 
+def test_a_curve_holds_only_runs_that_start_from_its_bases_weights():
+    starts = {name: rn.train(**SMALL, seed=n, run_dir=name).path for n, name in enumerate("ab")}
+    rows = {name: {"weights": path} for name, path in starts.items()}
+    curves = rn.compare(rows, "0", curve="0.05", **SMALL).curves()
+    assert curves == {name: [f"{name}, eps=0.05", name] for name in "ab"}
+
+
 def test_a_run_that_another_worker_holds_is_passed_over():
     with held_by_another(**SMALL, seed=1):
         assert rn.compare("at", "0,1", **SMALL).missing == {("at", 1): "not finished"}
@@ -159,6 +166,9 @@ def test_a_run_that_another_worker_holds_is_passed_over():
         ({"curve": 4}, "Did you mean 4/255"),
         ({"baselin": "at"}, "Did you mean 'baseline'"),
         ({"curve": "0.05", "sweep": "lr=0.1,0.2"}, "has no curve"),
+        ({"sweep": {"sd_gamma": []}}, "no value for sd_gamma"),
+        ({"sweep": ["lr=0.1"]}, "values of each name"),
+        ({"methods": {"mine": {"method": ["at", "sd"]}}}, "mine needs a method"),
         ({"seed": 3}, "sets seed itself"),
         ({"sweep": dict.fromkeys(("steps", "shift", "split_seed"), range(100))}, "1,000,000 runs"),
         ({"seeds": range(10**9)}, "the limit is 2,000"),
@@ -283,3 +293,32 @@ def test_a_worker_with_other_code_is_refused(monkeypatch):
     with Stale() as executor:
         study = rn.compare("at,at+sd", "0", executor=executor, **SMALL)
     assert [*study.finished] == [("at", 0)] and "methods/sd.py" in study.missing["at+sd", 0]
+
+
+IN_A_NOTEBOOK = """
+import multiprocessing, submitit
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+import robustnb as rn
+
+@rn.register
+@dataclass
+class Decay(rn.AddOn):
+    name = "decay"
+    power: int = rn.option(2, "Power.")
+
+    def penalty(self, step):
+        return WEIGHT * step.output.logits.pow(self.power).mean()
+
+given = dict(methods="at+decay", seeds="0", model="mlp", epochs=1, train_size=64, attacks="none")
+with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    for WEIGHT in (0.0, 0.5):
+        print("MISSING", *rn.compare(**given, executor=pool).missing.values())
+print("MISSING", *rn.compare(**given, executor=submitit.LocalExecutor("jobs")).missing.values())
+"""
+
+
+def test_a_worker_trains_a_notebooks_method_only_with_its_present_values():
+    done = python("-c", IN_A_NOTEBOOK)
+    first, stale, sent = [line for line in done.stdout.splitlines() if line.startswith("MISSING")]
+    assert first == sent == "MISSING" and "WEIGHT" in stale

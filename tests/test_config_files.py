@@ -9,7 +9,7 @@ from helpers import TINY, tiny
 import robustnb as rn
 from robustnb.__main__ import main
 from robustnb.runs.build import build_run
-from robustnb.runs.config_files import with_config_file
+from robustnb.runs.request import read_request
 
 RECIPE = """# A recipe
 method: at+sd
@@ -27,7 +27,7 @@ TYPED |= {"attacks": "fgsm,pgd10", "weight_decay": 0, "schedule": "0.5:0.1"}
 
 
 def config_of(file=None, **keywords):
-    return build_run(with_config_file(file, keywords)).training.config
+    return build_run(read_request(keywords, file)).training.config
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,9 @@ def test_a_runs_config_json_is_that_run_again():
     run = tiny(method="at+sd+tiny:Pairing", precision=None, lr=0.05)
     file = run.path / "config.json"
     assert rn.train(config=file).path == run.path
-    other = config_of(file, eps=0.2, batch_size=64)
+    copy = rn.train(config=file, seed=1).path / "config.json"
+    other = config_of(copy, eps=0.2, batch_size=64)
+    assert config_of(copy, preset="fast").steps == 1 != run.settings.steps
     assert (other.lr, other.eval_eps) == (0.05, 0.2)
     assert (other.step_size, other.sd_k) == (2 * run.settings.step_size, 2 * run.settings.sd_k)
     assert config_of(file, method="trades").options.keys() == {"trades_beta", "trades_noise"}

@@ -21,8 +21,8 @@ from robustnb.methods import catalogue
 from robustnb.models.networks import NETWORKS
 from robustnb.outputs import fill_in
 from robustnb.plots.pages import markdown_table
-from robustnb.runs.checkpoints import EvaluationSettings
 from robustnb.runs.config import GENERAL
+from robustnb.runs.evaluate_checkpoint import EvaluationSettings
 from robustnb.runtime.options import parameters_of
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("reports/**/*.md")]

@@ -13,7 +13,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import RandomInvert
 
 import robustnb as rn
-from robustnb.runs.checkpoints import evaluate_checkpoint
+from robustnb.runs.evaluate_checkpoint import evaluate_checkpoint
 
 SPLITS = [
     ["train", "Training", "trainset", "seg_train", "TrainData"],

@@ -19,6 +19,7 @@ from robustnb.methods.catalogue import PARTS
 from robustnb.methods.sd import SD
 from robustnb.runs import presets
 from robustnb.runs.build import build_run
+from robustnb.runtime import code_hashes
 
 
 @pytest.fixture
@@ -233,7 +234,10 @@ def test_resume_goes_on_under_new_code_and_that_run_is_never_reused(edit):
     assert [entry["from_step"] for entry in code] == [0, 4]
     assert folder_of(**OWN) != path
     edit()
-    assert folder_of(**OWN) != path
+    fresh = tiny(**OWN)
+    assert fresh.path != path and fresh.name != rn.load_run(path).name
+    assert not same_weights(fresh.path, path)
+    assert same_weights(tiny(**OWN, run_dir=path, overwrite=True).path, fresh.path)
 
 
 SCRIPT = """
@@ -301,6 +305,48 @@ def test_a_method_that_is_patched_in_a_notebook_makes_a_new_run(monkeypatch):
     first, base = folder_of(method="at+sd"), folder_of(method="at")
     monkeypatch.setattr(SD, "penalty", lambda self, step: None)
     assert folder_of(method="at+sd") != first and folder_of(method="at") == base
+    monkeypatch.setattr(rn.Trainer, "train_on", lambda self, batch: {})
+    assert folder_of(method="at") != base
+
+
+def test_a_teachers_mode_and_a_recurrent_layer_are_hashed():
+    teacher = torch.nn.Sequential(torch.nn.LSTM(2, 2), torch.nn.Dropout())
+
+    def optimiser(model):
+        return teacher and torch.optim.SGD(model.parameters(), 0.1)
+
+    first = folder_of(optimiser=optimiser)
+    assert folder_of(optimiser=optimiser) == first
+    teacher.eval()
+    assert folder_of(optimiser=optimiser) != first
+
+
+def test_a_module_that_is_only_held_or_passed_on_counts(edit):
+    Path("front.py").write_text("from tools import prepared")
+    front = importlib.import_module("front")
+
+    def optimiser(model, held=front):
+        return torch.optim.SGD(model.parameters(), 0.1)
+
+    first = folder_of(optimiser=optimiser)
+    edit("flatten(1)", "flatten(1) - 0.5")
+    assert folder_of(optimiser=optimiser) != first
+
+
+def test_a_figure_is_not_reused_under_other_code(
+    edit, attacked, monkeypatch
+):
+    run = tiny(**OWN)
+    spec, source = code_hashes._sources["robustnb.evaluation.suite"]
+    monkeypatch.setitem(
+        code_hashes._sources, "robustnb.evaluation.suite", (spec, source + b"x = 1")
+    )
+    attacked.clear()
+    assert tiny(**OWN).path == run.path and attacked
+
+    edit("x.flatten(1)", "1 - x.flatten(1)")
+    resumed = rn.load_run(run.path).resume().results["accuracy"]["best"]
+    assert resumed == rn.load_run(run.path).evaluate().accuracy != run.results["accuracy"]["best"]
 
 
 STUDY = """

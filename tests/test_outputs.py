@@ -43,11 +43,11 @@ def test_another_runs_state_or_history_is_never_taken(runs):
 
 
 def test_overwrite_replaces_another_run_and_nothing_else(runs):
-    Path("a/notes.txt").write_text("Mine.")
+    Path("a/evaluations/notes.txt").write_text("Mine.")
     run = tiny(**RUN, lr=0.01, run_dir="a", overwrite=True)
     assert same_weights("a", "b") and run.results["accuracy"] == runs[1].results["accuracy"]
     names = [{file.name for file in Path(name, "evaluations").glob("*.json")} for name in "ab"]
-    assert Path("a/notes.txt").read_text() == "Mine." and names[0] == names[1]
+    assert Path("a/evaluations/notes.txt").read_text() == "Mine." and names[0] == names[1]
     before = contents("a")
     tiny(**RUN, lr=0.01, run_dir="a", overwrite=True)
     with pytest.raises(rn.InputError, match="weights that this run starts from"):
@@ -94,9 +94,13 @@ def test_another_study_is_refused_or_leaves_no_plot_of_the_first():
     given = TINY | RUN | {"seeds": "0", "study_dir": "study"}
     rn.compare("at,at+awp", **given)
     Path("study/mine.png").write_text("Mine.")
+    (tiny(**RUN, method="mart").path / "config.json").write_text("damaged")
     before = contents(".")
+    for methods in ("trades", "trades,mart"):
+        with pytest.raises(rn.InputError, match="another study"):
+            rn.compare(methods, **given)
     with pytest.raises(rn.InputError, match="another study"):
-        rn.compare("trades", **given)
+        rn.compare("at,at+awp", **given | {"attacks": "none"})
     assert contents(".") == before
     rn.compare("trades", **given, overwrite=True)
     assert {file.name for file in Path("study").glob("*.png")} == {"mine.png", "tradeoff.png"}

@@ -15,7 +15,7 @@ from PIL import Image
 import robustnb as rn
 from robustnb.data.pictures import decode
 from robustnb.plots.evaluations import write_evaluation
-from robustnb.runs.checkpoints import evaluate_checkpoint
+from robustnb.runs.evaluate_checkpoint import evaluate_checkpoint
 
 RNG = np.random.default_rng(0)
 IMAGES, LABELS = RNG.integers(256, size=(30, 3, 6, 10), dtype=np.uint8), np.arange(30) % 3

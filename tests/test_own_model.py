@@ -12,7 +12,7 @@ from torch import nn
 import robustnb as rn
 from robustnb.__main__ import main
 from robustnb.models.network import Network
-from robustnb.runs.checkpoints import evaluate_checkpoint
+from robustnb.runs.evaluate_checkpoint import evaluate_checkpoint
 
 
 class Homely(nn.Module):

@@ -29,7 +29,7 @@ from robustnb.methods.catalogue import PARTS
 from robustnb.plots.evaluations import write_evaluation
 from robustnb.plots.pages import write_run_report
 from robustnb.runs import fit, validation
-from robustnb.runs.checkpoints import evaluate_checkpoint
+from robustnb.runs.evaluate_checkpoint import evaluate_checkpoint
 from robustnb.runs.training import Training
 
 
@@ -85,14 +85,14 @@ def test_sigkill_at_any_write_changes_nothing():
 
 
 def killed_in_step(number, save_every):
-    step, fit.SAVE_EVERY = rn.Trainer.train_on, save_every
+    step, fit.SAVE_EVERY = Training.step, save_every
 
-    def signalled(trainer, batch):
-        if trainer.steps_taken == number:
+    def signalled(training, batch):
+        if training.trainer.steps_taken == number:
             os.kill(os.getpid(), signal.SIGTERM)
-        return step(trainer, batch)
+        return step(training, batch)
 
-    rn.Trainer.train_on = signalled
+    Training.step = signalled
     tiny(**RESUMED, run_dir="broken")
 
 

@@ -13,7 +13,7 @@ from torch import nn
 import robustnb as rn
 from robustnb.plots.runs import plot_examples, plot_tangents
 from robustnb.runs.analysis import analyse
-from robustnb.runs.checkpoints import evaluate_checkpoint
+from robustnb.runs.evaluate_checkpoint import evaluate_checkpoint
 from robustnb.theory.bound import feature_lipschitz
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*meta parameter")

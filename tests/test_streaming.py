@@ -11,7 +11,7 @@ from PIL import Image
 from torchvision import datasets, transforms
 
 import robustnb as rn
-from robustnb.runs.checkpoints import evaluate_checkpoint
+from robustnb.runs.evaluate_checkpoint import evaluate_checkpoint
 
 SMALL = {"model": "mlp", "train_size": None, "val_size": 6, "batch_size": 8, "image_size": 8}
 

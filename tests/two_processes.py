@@ -16,6 +16,7 @@ from torch import nn
 
 import robustnb as rn
 from robustnb.__main__ import main
+from robustnb.runs.training import Training
 from robustnb.runtime.group import join_group
 
 
@@ -31,14 +32,14 @@ class Spread(rn.AddOn):
 
 
 def train(die_at=None, **parameters):
-    def step_or_die(trainer, batch, step=rn.Trainer.train_on):
-        if (trainer.steps_taken, os.environ["RANK"]) == (die_at, "1"):
+    def step_or_die(training, batch, step=Training.step):
+        if (training.trainer.steps_taken, os.environ["RANK"]) == (die_at, "1"):
             os.kill(os.getpid(), signal.SIGKILL)
-        return step(trainer, batch)
+        return step(training, batch)
 
     if parameters.get("model") == "unseeded":  # differs from process to process
         parameters["model"] = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
-    with mock.patch.object(rn.Trainer, "train_on", step_or_die):
+    with mock.patch.object(Training, "step", step_or_die):
         return rn.train(**parameters).path.name
 
 

@@ -41,7 +41,7 @@ from .suite import Outcome, Suite
 from .target import borrowed
 from ..models.adapter import checked_logits
 from ..models.build import model_fingerprint
-from ..runtime.code_hashes import model_code
+from ..runtime.code_hashes import attack_code, model_code
 from ..runtime.device import pick_device, retry_on_oom
 from ..runtime.errors import recorded_warnings
 from ..runtime.files import fingerprint
@@ -150,7 +150,9 @@ def evaluate(
             _probed(suite, batch_of(samples, few, device), names) if names or own else ([], [])
         )
         if cache_dir is not None:
-            key = fingerprint(logits, *map(model_code, models), *map(model_fingerprint, models))
+            key = fingerprint(
+                logits, attack_code(), *map(model_code, models), *map(model_fingerprint, models)
+            )
             path = Path(cache_dir) / f"evaluation-{key}-{group.rank}.json"
         journal = Journal(suite, plan.batch_size, device, group, path, keep_examples)
         work = {"clean": count} | (

@@ -26,7 +26,7 @@ from ..samples import Samples
 
 # %% ../../nbs/lib/methods/method.ipynb #c837cef4
 class Method:
-    """A base with its add-ons."""
+    """A base with its add-ons. A step has four stages: attack, select, loss and update."""
 
     def __init__(self, base: Base, addons: Sequence[AddOn] = ()) -> None:
         self.base, self.addons = base, tuple(addons)
@@ -60,7 +60,8 @@ class Method:
     def loss(self, step: Step) -> Tensor:
         """Stage 3: the base's loss and every penalty."""
         total = step.notes["base_loss"] = self.base.loss(step)
-        if (step.setup.smoothing or step.mixed is not None) and "targets" not in vars(step):
+        read_targets = "targets" in vars(step)  # where a cached property is put when it is read
+        if (step.setup.smoothing or step.mixed is not None) and not read_targets:
             raise InputError(
                 f"The loss of {self.base.name} does not read step.targets, so label_smoothing and "
                 "cutmix would not reach it."

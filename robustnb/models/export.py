@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from .adapter import copied, frozen, moved, unpacked
-from ..runtime.errors import InputError, extra
+from ..runtime.errors import InputError, require_package
 from ..runtime.files import replacing, require_writable
 
 # %% ../../nbs/lib/models/export.ipynb #fd1504a4
@@ -109,7 +109,7 @@ def export(
     if weights:
         save = partial(_save_weights, weights, mark=mark)
     elif suffix == ".onnx":
-        extra("onnxscript", "ONNX")
+        require_package("onnxscript", "ONNX")
         names: Any = {"input_names": ["images"], "output_names": ["logits"], "verbose": False}
         graph: Any = torch.onnx.export(_program(model, shape), dynamo=True, **names)
         graph.model.doc_string = mark

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from torch import nn
 
-from ..runtime.errors import extra, unknown
+from ..runtime.errors import require_package, unknown
 from ..runtime.files import reading
 
 # %% ../../nbs/lib/models/pretrained.ipynb #96e7d5a2
@@ -21,7 +21,7 @@ def is_pretrained(name: object) -> bool:
 
 def _package(name: str) -> tuple[Any, str]:
     hub, _, inside = name.partition("/")
-    return extra("timm" if hub == "timm" else "transformers", name), inside
+    return require_package("timm" if hub == "timm" else "transformers", name), inside
 
 
 def pretrained_network(name: str, classes: int | None, download: bool) -> nn.Module:

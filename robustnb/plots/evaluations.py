@@ -27,7 +27,7 @@ from robustnb.plots.pages import (
 )
 from .runs import plot_attacked
 from .style import BLACK, BLUE, GREY, SKY, literal, looks, panels
-from ..runs.checkpoints import CheckpointEvaluation
+from ..runs.evaluate_checkpoint import CheckpointEvaluation
 from ..runtime.device import machine, pick_device
 
 # %% ../../nbs/lib/plots/evaluations.ipynb #91763c04

@@ -115,7 +115,7 @@ def write_run_report(
     run: Run, folder: str | Path, figures: Mapping[str, Figure], overwrite: object = False
 ) -> Path:
     """A page with a run's results, settings and `figures`. Local paths are left out."""
-    record, settings, results = run.config, run.settings, run.results
+    record, settings, results = run.record, run.settings, run.results
     shown = {k: v for k, v in record["settings"].items() if not k.endswith("_dir")}
     commit = record["code"][-1]["commit"] if record["code"] else None
     sections = [

@@ -48,7 +48,7 @@ class FeatureAnalysis:
 
     def components(self, tangent: str = "pca") -> Tensor:
         """The tangential component of each test perturbation, by `pca` or `autoencoder`."""
-        options, rows = self.run.config["settings"], torch.arange(len(self.test_images))
+        options, rows = self.run.record["settings"], torch.arange(len(self.test_images))
         dim = options.get("tart_dim") or default_dim(self.trained_on)
         if choose(tangent, ["pca", "autoencoder"], "tangent") == "pca":
             return estimate_spaces(self.trained_on, "pca", dim, 0, None).component(
@@ -94,7 +94,7 @@ def analyse_all(
     runs: Mapping[str, Run], count: int, checkpoint: str = "best"
 ) -> dict[str, FeatureAnalysis]:
     """`analyse` for each run, all on equally many images."""
-    count = min(count, *(run.config["data"]["train"] for run in runs.values()))
+    count = min(count, *(run.record["data"]["train"] for run in runs.values()))
     labels = track(list(runs), "Attacking the runs")
     return {label: analyse(runs[label], count, checkpoint) for label in labels}
 
@@ -137,8 +137,8 @@ def runs_to_analyse(
     runs = [load_run(path) for path in (comma_list(paths) if isinstance(paths, str) else paths)]
     for run in runs:
         _ = run.results  # refuses an unfinished run
-        if run.config["fingerprints"]["data"] != runs[0].config["fingerprints"]["data"]:
-            names = " and ".join(f"{r.path} ({r.config['data']['name']})" for r in (runs[0], run))
+        if run.record["fingerprints"]["data"] != runs[0].record["fingerprints"]["data"]:
+            names = " and ".join(f"{r.path} ({r.record['data']['name']})" for r in (runs[0], run))
             raise InputError(f"{names} were trained on different data, so they cannot be compared.")
         if run.threat != runs[0].threat:
             raise InputError(f"{runs[0].path} and {run.path} are evaluated at different epsilons.")

@@ -40,13 +40,13 @@ from robustnb.runs.identity import (
     input_fingerprints,
     run_id,
 )
-from .placing import place_run
+from .placing import Planned, place_run
 from .presets import resolve
 from .recipes import Names
 from .request import Request, read_request
 from .training import Training
 from ..runtime.device import machine, pick_device, pick_precision
-from ..runtime.errors import InputError, extra, recorded_warnings
+from ..runtime.errors import InputError, recorded_warnings, require_package
 from ..runtime.files import project_root
 from ..runtime.group import join_group
 from ..runtime.randomness import seeded
@@ -68,7 +68,7 @@ def build_run(
     *,
     read: Callable[..., Dataset] = load_dataset,
     peers: Sequence[Names] = (),
-    planned: RunFolder | None = None,
+    planned: Planned | None = None,
 ) -> Job:
     """The run that some parameters of `train` ask for.
 
@@ -88,13 +88,10 @@ def build_run(
     check_config(config, data)
 
     data = _in_the_models_classes(data, config, request)
-    parts = split(data, config.data.train_size, config.data.val_size, config.data.split_seed)
+    splits = split(data, config.data.train_size, config.data.val_size, config.data.split_seed)
     with recorded_warnings() as warned:
-        more = (
-            read_extra(config.data.extra_data, data, config.preprocessing)
-            if config.data.extra_data
-            else None
-        )
+        path = config.data.extra_data
+        extra = read_extra(path, data, config.preprocessing) if path else None
 
     model = _load_model(config, request, data)
     group.broadcast([tensor.data for tensor in (*model.parameters(), *model.buffers())])
@@ -102,14 +99,14 @@ def build_run(
     if optimiser and not request.stored:
         config = config.changed(lr=float(optimiser.param_groups[0]["lr"]) or config.optimisation.lr)
 
-    record, unhashable = _describe(config, request, data, parts, more, model)
+    record, unhashable = _describe(config, request, data, splits, extra, model)
     record["warnings"] = [*data.warnings, *warned]
     record["hardware"]["processes"] = group.size
     folder, of_the_folder = group.on_rank_zero(lambda: place_run(request, record, planned))
 
     config = _with_its_precisions(config, folder.record)
     with seeded("checks"):
-        training = Training(config, model, data, parts, more, optimiser, group)
+        training = Training(config, model, data, splits, extra, optimiser, group)
     warn_of_absent_classes(data.test_labels, config.evaluation.eval_size, "eval_size")
     remarks = [
         *request.remarks,
@@ -140,7 +137,7 @@ def _load_data(request: Request, read: Callable[..., Dataset]) -> Dataset:
 
 def _in_the_models_classes(data: Dataset, config: Config, request: Request) -> Dataset:
     """`data`, with its labels numbered as a stored run or trained weights number them."""
-    stored = request.stored.config["data"]["classes"] if request.stored else []
+    stored = request.stored.record["data"]["classes"] if request.stored else []
     if "class_map" not in request.given and set(data.classes) <= set(stored):
         return in_classes(data, stored)
 
@@ -198,7 +195,7 @@ def check_config(config: Config, data: Dataset) -> None:
     """Refuse settings that do not go together, or do not suit the data."""
     _check_against_the_data(config, data)
     if config.system.tensorboard:
-        extra("tensorboard", "tensorboard=True")
+        require_package("tensorboard", "tensorboard=True")
     if config.system.sync_batchnorm and not config.system.device.startswith("cuda"):
         raise InputError("sync_batchnorm needs CUDA: PyTorch has it for no other device.")
     if config.data.extra_fraction and not config.data.extra_data:
@@ -262,15 +259,15 @@ def _describe(
     config: Config,
     request: Request,
     data: Dataset,
-    parts: Split,
-    more: Extra | None,
+    splits: Split,
+    extra: Extra | None,
     model: nn.Module,
 ) -> tuple[Record, list[str]]:
     """The run's record, and a remark for anything in it that cannot be hashed."""
     code = hash_code(config, model, request.optimiser)
-    fingerprints = input_fingerprints(config, data, more, model)
+    fingerprints = input_fingerprints(config, data, extra, model)
     if request.stored:
-        fingerprints |= earlier_fingerprints(request.stored.config, model)
+        fingerprints |= earlier_fingerprints(request.stored.record, model)
     own_parts = [part for part in parse_method(config.method) if part not in BUILT_IN]
 
     record: Record = {
@@ -288,10 +285,10 @@ def _describe(
             "classes": data.classes,
             "shape": list(data.train_images.shape[1:]),
             "bounded": data.bounded,
-            "train": len(parts.train.labels),
-            "validation": len(parts.validation.labels),
+            "train": len(splits.train.labels),
+            "validation": len(splits.validation.labels),
             "test": len(data.test_labels[: config.evaluation.eval_size]),
-            **({"extra": len(more.labels)} if more else {}),
+            **({"extra": len(extra.labels)} if extra else {}),
         },
         "fingerprints": fingerprints,
         "code": [{"from_step": 0, "commit": git_commit(), "hashes": code.hashes}],

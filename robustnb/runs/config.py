@@ -123,8 +123,9 @@ class SystemConfig(Options):
 class Config(Options):
     """Every setting of a run. `config.epochs` is short for `config.optimisation.epochs`.
 
-    To add a parameter, add a field to a section. Keywords, flags and config.json follow from that.
-    A preset's value for it goes in `presets`, and if it decides no weight, `identity` lists it.
+    To add a parameter, add a field to the section of the stage that it acts in. Only `step` (see
+    `StepConfig`, in the trainer) and `options` reach the `Trainer`. Keywords, flags and config.json
+    follow from the field. If it decides no weight, add it to `identity.MACHINE`.
     """
 
     method: str = option("at", "One base and any add-ons, such as trades+awp+sd.")

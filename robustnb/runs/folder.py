@@ -8,7 +8,6 @@ __all__ = ['State', 'DamagedRunError', 'ForeignFileError', 'RunInUseError', 'rea
 
 # %% ../../nbs/lib/runs/folder.ipynb #c82cc08d
 import math
-import shutil
 import zipfile
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -65,7 +64,7 @@ def read_record(path: Path) -> Record:
         record = read_json(path / "config.json")
     except InputError as error:
         raise DamagedRunError(f"{error}. Restore that file, or choose a new run_dir.") from error
-    if not isinstance(record, dict) or not {"format", "settings"} <= record.keys():
+    if not isinstance(record, dict) or not {"format", "settings", "data"} <= record.keys():
         raise DamagedRunError(f"{path / 'config.json'} was not written by robustnb.")
     with reading(path / "config.json"):
         return migrate_record(record, path)
@@ -112,6 +111,13 @@ def checkpoint_file(path: Path, record: Record, which: str) -> Path:
 # %% ../../nbs/lib/runs/folder.ipynb #b063a908
 _COPIES = ("history.csv", "last.safetensors", "best.safetensors")
 _FILES = (*_COPIES, "results.json", "state.pt", "progress.pt")
+_IN_SUBFOLDERS = (
+    "evaluations/best-*.json",
+    "evaluations/last-*.json",
+    "evaluations/results-*.json",
+    "evaluations/cache/evaluation-*.json",
+    "tensorboard/events.out.tfevents.*",
+)
 
 
 @dataclass(frozen=True)
@@ -144,7 +150,9 @@ class RunFolder:
     def holds_this_run(self) -> bool:
         """Whether this run has begun in the folder."""
         with suppress(InputError):
-            return bool(read_record(self.path)["id"] == self.record["id"])
+            stored = read_record(self.path)
+            has_other_code = self.overwrite and len(stored["code"]) > 1  # from a resume
+            return stored["id"] == self.record["id"] and not has_other_code
         return False
 
     def claim(self, held: ExitStack) -> None:
@@ -231,11 +239,12 @@ class RunFolder:
 
     def _clear(self) -> None:
         """Delete what another run wrote here. Any other file stays."""
-        if (self.path / "config.json").exists():
-            for name in ("evaluations", "tensorboard"):
-                shutil.rmtree(self.path / name, ignore_errors=True)
-        for name in _FILES:
-            (self.path / name).unlink(missing_ok=True)
+        files = [self.path / name for name in _FILES]
+        with suppress(InputError):
+            read_record(self.path)  # without one, no subfolder is a run's
+            files += [file for pattern in _IN_SUBFOLDERS for file in self.path.glob(pattern)]
+        for file in files:
+            file.unlink(missing_ok=True)
 
     def _save(self, name: str, state: State) -> None:
         with replacing(self.path / name) as partial:

@@ -30,11 +30,20 @@ from ..runtime.options import imported
 # %% ../../nbs/lib/runs/identity.ipynb #9c6b7576
 Record = dict[str, Any]  # what config.json holds
 
-FINAL_EVALUATION = ("attacks", "eval_size", "autoattack_size")
-INPUTS = ("dataset", "weights", "extra_data", "class_map", "stream")  # these count by their content
-MACHINE = ("data_dir", "run_dir", "cache_dir", "device", "workers", "compile", "tensorboard")
+# A setting counts unless it is listed here. track_geometry does, since it decides the history.
+FINAL_EVALUATION = ("attacks", "eval_size", "autoattack_size")  # each result records its own
+INPUTS = ("dataset", "weights", "extra_data", "class_map", "stream")  # count by their content
+MACHINE = (  # where and how it runs, and anything else that decides no weight
+    "data_dir",
+    "run_dir",
+    "cache_dir",
+    "device",
+    "workers",
+    "compile",
+    "tensorboard",
+)
 NOT_COUNTED = (*FINAL_EVALUATION, *INPUTS, *MACHINE)
-PRECISIONS = ("precision", "attack_precision")  # these count unless `auto` chose them
+PRECISIONS = ("precision", "attack_precision")  # count unless `auto` chose them
 
 
 def counted_settings(record: Record) -> dict[str, Any]:
@@ -70,6 +79,7 @@ def input_fingerprints(
     }
 
 # %% ../../nbs/lib/runs/identity.ipynb #e4fe185d
+# An edit of any of these modules makes every run a new one.
 _DECIDE_EVERY_RUN = re.compile(
     r"robustnb\.(samples|attacks\..*|training\..*|methods\.(interface|method)"
     r"|models\.(?!export|autoencoder).*|data\.(dataset|batches|extra|preprocessing|streamed)"
@@ -81,9 +91,11 @@ def hash_code(config: Config, model: nn.Module, optimiser: Callable[..., Any] | 
     """The hashes of the library's code and the user's, as far as they decide this run."""
     parts = parse_method(config.method)
     own_modules = [part.__module__ for part in parts if part not in BUILT_IN]
-    hasher = CodeHasher(own_modules, weights=model.state_dict(keep_vars=True).values())
+    hasher = CodeHasher(model, own_modules)
     for module in filter(_DECIDE_EVERY_RUN.fullmatch, list(sys.modules)):
         hasher.add_file(module)
+        if not module.startswith("robustnb.runs."):
+            hasher.add_patches(module)
 
     hasher.add("the method", parts)
     if "tart" in config.method.split("+"):

@@ -21,7 +21,7 @@ from ..methods.sd import SD, nearest_row, strength
 from ..models.build import is_users
 from ..models.pretrained import is_pretrained
 from .config import GENERAL, Config
-from .recipes import Names, Recipe, paper_recipe, shared_book
+from .recipes import Names, Table, paper_recipe, shared_book
 from ..runtime.device import pick_device
 from ..runtime.errors import InputError
 from ..training.trainer import usual_step
@@ -72,8 +72,8 @@ class Situation:
         return min(30, max(2, round(images / (self.size * max(1, area / 32**2)))))
 
 # %% ../../nbs/lib/runs/presets.ipynb #e16ed9ff
-def _sgd(situation: Situation) -> Recipe:
-    table: Recipe = {
+def _sgd(situation: Situation) -> Table:
+    table: Table = {
         "epochs": situation.epochs_for(350_000),
         "batch_size": 128 if situation.size >= 5000 else 64 if situation.size >= 500 else 16,
         "flip": situation.dataset in ("cifar10", "cifar100", "tiny-imagenet"),
@@ -83,7 +83,7 @@ def _sgd(situation: Situation) -> Recipe:
         table |= {"epochs": 10, "lr": 0.1, "augment": False, "attacks": "pgd20,fast"}
     if situation.dataset == "svhn" or not situation.small_model:
         # With batches of 16, torchvision's ResNet-18 diverges at 0.05.
-        table["lr"] = lambda run: float(np.interp(run.batch_size, (16, 32), (0.01, 0.05)))
+        table["lr"] = lambda values: float(np.interp(values.batch_size, (16, 32), (0.01, 0.05)))
     if situation.has_weights:
         table["lr"] = 0.01
     if not situation.data.bounded:  # a toy problem
@@ -92,30 +92,30 @@ def _sgd(situation: Situation) -> Recipe:
     return table
 
 # %% ../../nbs/lib/runs/presets.ipynb #242b6fe3
-_SHORT_MUON: Recipe = {
-    "muon_lr": lambda run: run.lr / 5,
+_SHORT_MUON: Table = {
+    "muon_lr": lambda values: values.lr / 5,
     "muon_decay": 0.03,
     "ema": 0.995,
     "shift": 0,
 }
-_LONG_MUON: Recipe = {
-    "muon_lr": lambda run: run.lr / 10,
+_LONG_MUON: Table = {
+    "muon_lr": lambda values: values.lr / 10,
     "muon_decay": 0.1,
     "ema": 0.998,
     "shift": 2,
 }
 
 
-def _wongs_step(run: Any) -> float:
-    return float(1.25 * run.eps) if run.steps == 1 else usual_step(run.eps, run.steps)
+def _wongs_step(values: Any) -> float:
+    return float(1.25 * values.eps) if values.steps == 1 else usual_step(values.eps, values.steps)
 
 
-def _searched(situation: Situation) -> Recipe:
+def _searched(situation: Situation) -> Table:
     steps = 1 if situation.names[0] == "at" else 2
     return {"batch_size": 256, "steps": steps, "step_size": _wongs_step}
 
 
-def _quick(situation: Situation) -> Recipe:
+def _quick(situation: Situation) -> Table:
     table = _sgd(situation)
     if situation.like_cifar:
         small_set = situation.epochs_for(350_000) > 10
@@ -123,9 +123,9 @@ def _quick(situation: Situation) -> Recipe:
     return table
 
 
-def _fast(situation: Situation) -> Recipe:
+def _fast(situation: Situation) -> Table:
     table = _sgd(situation)
-    table |= {"steps": 1, "step_size": _wongs_step, "muon_lr": lambda run: run.lr / 10}
+    table |= {"steps": 1, "step_size": _wongs_step, "muon_lr": lambda values: values.lr / 10}
     if situation.size < 5000 or not situation.data.bounded:
         return table
 
@@ -138,12 +138,12 @@ def _fast(situation: Situation) -> Recipe:
     return table
 
 
-def _mini(situation: Situation) -> Recipe:
+def _mini(situation: Situation) -> Table:
     table = _sgd(situation) | {"epochs": situation.epochs_for(1_000_000), "val_size": 2000}
     return table | {"lr": 0.4, "weight_decay": 2e-4} if situation.like_cifar else table
 
 # %% ../../nbs/lib/runs/presets.ipynb #ab7feec6
-def _modern(situation: Situation) -> Recipe:
+def _modern(situation: Situation) -> Table:
     own_targets = any(part.makes_targets(situation.names) for part in situation.parts)
     return {
         "model": "wrn-28-10-silu",
@@ -155,7 +155,7 @@ def _modern(situation: Situation) -> Recipe:
         "warmup": 0.025,
         "decay_norms": False,
         "ema": 0.995,
-        "label_smoothing": lambda run: 0.0 if own_targets or run.cutmix else 0.1,
+        "label_smoothing": lambda values: 0.0 if own_targets or values.cutmix else 0.1,
         "steps": 10,
         "attack_batchnorm": "batch",
         "trades_beta": 6.0 if "las" in situation.names else 5.0,
@@ -165,7 +165,7 @@ def _modern(situation: Situation) -> Recipe:
     }
 
 
-def _finetune(situation: Situation) -> Recipe:
+def _finetune(situation: Situation) -> Table:
     if not (situation.has_weights or is_pretrained(situation.model) or is_users(situation.model)):
         raise InputError("finetune needs a trained model: timm/NAME, hf/ORG/NAME, or weights.")
     return {
@@ -176,7 +176,7 @@ def _finetune(situation: Situation) -> Recipe:
         "warmup": 0.1,
         "decay_norms": False,
         "clip_norm": 1.0,
-        "fit_head": lambda run: run.class_map is None,
+        "fit_head": lambda values: values.class_map is None,
         "epochs": min(10, max(3, round(50_000 / situation.size))),
         "batch_size": 64 if situation.size >= 5000 else 16,
         "shift": 0,
@@ -186,7 +186,7 @@ def _finetune(situation: Situation) -> Recipe:
     }
 
 
-_TABLES: dict[str, Callable[[Situation], Recipe]] = {
+_TABLES: dict[str, Callable[[Situation], Table]] = {
     "quick": _quick,
     "mini": _mini,
     "fast": _fast,
@@ -198,7 +198,7 @@ _TABLES: dict[str, Callable[[Situation], Recipe]] = {
 def _choose(
     preset: str, book: str, situation: Situation, peers: Sequence[Names]
 ) -> tuple[str, str]:
-    """The preset and the recipe that `auto` stands for."""
+    """The preset, and whose `book` of recipes it follows, with `auto` settled."""
     if book != "auto":
         if preset not in ("auto", "paper"):
             raise InputError(
@@ -215,7 +215,7 @@ def _choose(
     return "mini" if has_sd and situation.like_cifar else "quick", book
 
 
-def _paper(book: str, situation: Situation) -> Recipe:
+def _paper(book: str, situation: Situation) -> Table:
     recipe = paper_recipe(book, situation.names, situation.dataset)
     if recipe is None:
         whose = (
@@ -228,7 +228,7 @@ def _paper(book: str, situation: Situation) -> Recipe:
     return recipe
 
 
-def _preset_table(preset: str, book: str, situation: Situation) -> Recipe:
+def _preset_table(preset: str, book: str, situation: Situation) -> Table:
     """A preset's values, with those that the method's parts ask for."""
     asked = method_defaults(situation.parts)
     if preset == "paper":
@@ -241,39 +241,41 @@ def _preset_table(preset: str, book: str, situation: Situation) -> Recipe:
     return table | asked
 
 # %% ../../nbs/lib/runs/presets.ipynb #6d508206
-def _defaults(situation: Situation) -> Recipe:
+def _defaults(situation: Situation) -> Table:
     parameters = GENERAL | method_options(situation.parts)
     table = {name: parameter.default for name, parameter in parameters.items()}
     table["steps"] = 2  # where a Trainer alone takes ten
-    table["eps"] = lambda run: usual_eps(run.norm, situation.dataset)
-    table["step_size"] = lambda run: usual_step(run.eps, run.steps)
-    table["eval_eps"] = lambda run: run.eps
-    table["extra_fraction"] = lambda run: 0.7 if run.extra_data else 0.0
+    table["eps"] = lambda values: usual_eps(values.norm, situation.dataset)
+    table["step_size"] = lambda values: usual_step(values.eps, values.steps)
+    table["eval_eps"] = lambda values: values.eps
+    table["extra_fraction"] = lambda values: 0.7 if values.extra_data else 0.0
     return table | (_sd_strength(situation) if SD in situation.parts else {})
 
 
-def _sd_strength(situation: Situation) -> Recipe:
+def _sd_strength(situation: Situation) -> Table:
+    """What `SD.prepare` would choose in a bare Trainer. Only a run knows its data set's name."""
     data = situation.data
     row = nearest_row(situation.names, len(data.classes), situation.dataset)
 
-    def for_the_batch(run: Any) -> dict[str, Any]:
-        images = run.train_size or len(data.train_labels) - (0 if data.validation else run.val_size)
-        return strength(row, min(run.batch_size, max(1, images)), run.sd_form)
+    def for_the_batch(values: Any) -> dict[str, Any]:
+        held_out = 0 if data.validation else values.val_size
+        images = values.train_size or len(data.train_labels) - held_out
+        return strength(row, min(values.batch_size, max(1, images)), values.sd_form)
 
     return {
-        "sd_form": "mcr2" if row.gamma == 1 else SD.form,
+        "sd_form": "mcr2" if row.gamma == 1 else SD.form,  # the SVHN row has only the class term
         "sd_gamma": row.gamma,
         "sd_lambda": row.lambda_,
-        "sd_omega": lambda run: for_the_batch(run)["omega"],
-        "sd_d": lambda run: for_the_batch(run)["d"],
-        "sd_k": lambda run: for_the_batch(run)["k"],
+        "sd_omega": lambda values: for_the_batch(values)["omega"],
+        "sd_d": lambda values: for_the_batch(values)["d"],
+        "sd_k": lambda values: for_the_batch(values)["k"],
     }
 
 
 class _Values:
     """A table's values as attributes. A function in it is called with this same object."""
 
-    def __init__(self, table: Recipe) -> None:
+    def __init__(self, table: Table) -> None:
         self._table = table
 
     def __getattr__(self, name: str) -> Any:
@@ -282,7 +284,11 @@ class _Values:
 
 
 def resolve(given: Mapping[str, Any], data: Dataset, peers: Sequence[Names] = ()) -> Config:
-    """The config of a new run, from the output of `read_parameters`."""
+    """The config of a new run, from the output of `read_parameters`.
+
+    From the weakest to the strongest: the defaults, the preset with what the method asks for, what
+    goes with another optimiser, and what was `given`.
+    """
     situation = Situation(
         parts=parse_method(given["method"]),
         data=data,

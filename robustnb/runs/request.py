@@ -20,11 +20,11 @@ from ..data.preprocessing import preprocessing_in
 from ..methods.catalogue import parse_part
 from ..models.pretrained import preprocessing
 from .config import read_parameters
-from .config_files import stored_parameters
+from .config_files import read_config_file, stored_parameters
 from .identity import changed_settings
 from .run import Run, is_loadable, load_run
 from ..runtime.errors import InputError
-from ..runtime.options import is_unset
+from ..runtime.options import is_on, is_unset
 
 # %% ../../nbs/lib/runs/request.ipynb #cc7f260f
 @dataclass(frozen=True)
@@ -44,16 +44,19 @@ class Request:
 
 def read_request(
     parameters: Mapping[str, Any],
+    config: str | Path | None = None,
     overwrite: bool = False,
     resume: bool = False,
     trust_code: bool = False,
 ) -> Request:
     """Check the parameters of `train`, as far as that needs no data."""
+    parameters, copied = read_config_file(config, parameters)
+    overwrite = is_on("overwrite", parameters.pop("overwrite", None)) or overwrite
     plain = {name: value for name, value in parameters.items() if not _is_object(name, value)}
     objects = {name: value for name, value in parameters.items() if name not in plain}
     stored = None if overwrite else _stored_run(plain.get("run_dir"))
     inherited = (
-        stored_parameters(stored.config, stored.path, parameters, trust_code) if stored else {}
+        stored_parameters(stored.record, stored.path, parameters, trust_code) if stored else {}
     )
     if "method" in inherited:  # which decides what options there are
         plain["method"] = inherited["method"]
@@ -73,7 +76,8 @@ def read_request(
     else:
         settings = _pretrained_defaults(given, objects.get("dataset")) | given
     model, dataset, optimiser = map(objects.get, ("model", "dataset", "optimiser"))
-    return Request(given, settings, model, dataset, optimiser, stored, overwrite, resume, remarks)
+    typed = {name: value for name, value in given.items() if name not in copied}
+    return Request(typed, settings, model, dataset, optimiser, stored, overwrite, resume, remarks)
 
 # %% ../../nbs/lib/runs/request.ipynb #a2976687
 def _is_object(name: str, value: Any) -> bool:
@@ -144,7 +148,7 @@ def different_run(path: Path, differences: list[str]) -> InputError:
 
 
 def _require_the_same(stored: Run, given: Mapping[str, Any]) -> None:
-    differences = changed_settings(stored.config, given)
+    differences = changed_settings(stored.record, given)
     if differences:
         raise different_run(stored.path, differences)
 

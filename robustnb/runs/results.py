@@ -11,15 +11,21 @@ from typing import Any
 from ..evaluation.attacks import attack_names
 from ..migrations import RUN_FORMAT, keep_earlier_results
 from .folder import ForeignFileError, RunFolder
-from .identity import FINAL_EVALUATION
+from .identity import FINAL_EVALUATION, Record
 from .run import Run, load_run
 from .validation import training_warnings
+from ..runtime.code_hashes import attack_code
 from ..runtime.errors import InputError
-from ..runtime.files import write_json
+from ..runtime.files import fingerprint, write_json
 from ..runtime.group import ALONE, Group
 from ..runtime.progress import log
 
 # %% ../../nbs/lib/runs/results.ipynb #eafcd255
+def _code_of(record: Record) -> str:
+    """Changes with the run's code as it is now, and with that of the attacks."""
+    return fingerprint(sorted(record["code"][-1]["hashes"].items()), attack_code())
+
+
 def finished_run(folder: RunFolder) -> Run | None:
     """The run in `folder`, if it is whole and has the results that the call asks for."""
     if not folder.holds_this_run():
@@ -31,11 +37,11 @@ def finished_run(folder: RunFolder) -> Run | None:
         raise
     except InputError:
         return None
-    if folder.damage():
+    if folder.damage() or run.known_results["code"] not in (None, _code_of(folder.record)):
         return None
 
     asked = folder.record
-    run.config["settings"] |= {name: asked["settings"][name] for name in FINAL_EVALUATION}
+    run.record["settings"] |= {name: asked["settings"][name] for name in FINAL_EVALUATION}
     plan = run.attack_settings()
     names = attack_names(plan.attacks)
     counts = {name: plan.count(name, asked["data"]["test"]) for name in ("clean", *names)}
@@ -51,7 +57,7 @@ def write_results(run: Run, device: str, group: Group = ALONE, quiet: bool = Fal
     """Evaluate a trained run as its settings say."""
     history = group.on_rank_zero(lambda: run.history.to_dict("records"))
     epochs = {"best": int(history[-1]["best_epoch"]), "last": len(history)}
-    warnings = list(run.config["warnings"])
+    warnings = list(run.record["warnings"])
 
     summaries: dict[int, dict[str, Any]] = {}
     for which, epoch in epochs.items():
@@ -65,8 +71,9 @@ def write_results(run: Run, device: str, group: Group = ALONE, quiet: bool = Fal
 
     results = {
         "format": RUN_FORMAT,
-        "run": run.config["id"],
-        "settings": {name: run.config["settings"][name] for name in FINAL_EVALUATION},
+        "run": run.record["id"],
+        "code": _code_of(run.record),
+        "settings": {name: run.record["settings"][name] for name in FINAL_EVALUATION},
         "accuracy": {which: summaries[epoch]["accuracy"] for which, epoch in epochs.items()},
         "epoch": epochs,
         "evaluation": {which: summaries[epoch] for which, epoch in epochs.items()},

@@ -44,7 +44,7 @@ from robustnb.runs.folder import (
 )
 from .identity import FINAL_EVALUATION, Record
 from .validation import attack_batch_size
-from ..runtime.code_hashes import model_code
+from ..runtime.code_hashes import attack_code, model_code
 from ..runtime.device import pick_device
 from ..runtime.errors import InputError, choose
 from robustnb.runtime.files import (
@@ -66,12 +66,11 @@ from ..samples import Samples
 class Run:
     """A finished or unfinished run.
 
-    `config` is its config.json as a dictionary, which the library calls the run's record.
-    `settings` has the settings in it as attributes.
+    Its `record` is config.json as a dictionary, and `settings` is the `Config` in that.
     """
 
     path: Path
-    config: Record = field(repr=False)
+    record: Record = field(repr=False)
     architecture: nn.Module | None = field(default=None, repr=False)
     known_data: Dataset | None = field(default=None, repr=False)
     known_results: dict[str, Any] | None = field(default=None, repr=False)
@@ -79,37 +78,47 @@ class Run:
     label: str | None = None  # in a study
 
     @property
+    def config(self) -> Record:
+        """config.json, by the name of its file."""
+        return self.record
+
+    @property
     def settings(self) -> Config:
         """Every setting, as in `run.settings.epochs`."""
-        return Config.from_flat(self.config["settings"])
+        return Config.from_flat(self.record["settings"])
 
     @property
     def name(self) -> str:
         """A hash that no other run has, wherever its folder is moved."""
-        return self.config["id"] or fingerprint(read_json(self.path / "config.json"))
+        has_one_code = len(self.record["code"]) == 1
+        return (
+            str(self.record["id"])
+            if has_one_code
+            else fingerprint(read_json(self.path / "config.json"))
+        )
 
     @property
     def command(self) -> str:
         """The shell command that makes this run again."""
-        settings, record = self.settings, self.config
+        settings, record = self.settings, self.record
         parts = [record["parts"].get(name, name) for name in settings.method.split("+")]
         parameters = record["given"] | {"method": "+".join(parts), "preset": settings.preset}
         if settings.preset == "paper":
             parameters["recipe"] = settings.recipe
-        parameters |= {name: record["settings"][name] for name in FINAL_EVALUATION}
+        parameters |= {name: settings.flat()[name] for name in FINAL_EVALUATION}
         return command_line("train", parameters)
 
     @property
     def threat(self) -> Threat:
         """What the run is evaluated against."""
-        settings = self.config["settings"]
-        return Threat.of(settings["eval_eps"], settings["norm"], self.config["data"]["bounded"])
+        settings = self.record["settings"]
+        return Threat.of(settings["eval_eps"], settings["norm"], self.record["data"]["bounded"])
 
     @property
     def history(self) -> pd.DataFrame:
         """history.csv: a row an epoch."""
         self._require("history.csv")
-        return read_history(self.path, self.config)
+        return read_history(self.path, self.record)
 
     @property
     def results(self) -> dict[str, Any]:
@@ -117,7 +126,7 @@ class Run:
         if self.known_results:
             return deepcopy(self.known_results)
         self._require("results.json")
-        return read_results(self.path, self.config)
+        return read_results(self.path, self.record)
 
     @cached_property
     def model(self) -> nn.Module:
@@ -128,9 +137,9 @@ class Run:
         """A new copy of the `best` or the `last` model."""
         which = choose(which, ["best", "last"], "checkpoint")
         self._require(f"{which}.safetensors")
-        file = checkpoint_file(self.path, self.config, which)
+        file = checkpoint_file(self.path, self.record, which)
 
-        network, data = self.settings.network, self.config["data"]
+        network, data = self.settings.network, self.record["data"]
         if self.architecture is None and network.model.startswith("<"):
             raise InputError(
                 f"This run trained {network.model}. Use load_run(path, model=a_new_one)."
@@ -161,14 +170,14 @@ class Run:
 
     def data(self, data_dir: str | Path | None = None) -> Dataset:
         """The data set that the run used, checked against its fingerprint."""
-        name, classes = self.settings.data.dataset, self.config["data"]["classes"]
+        name, classes = self.settings.data.dataset, self.record["data"]["classes"]
         if self.known_data is None and not is_loadable(name):
             raise InputError("This run trained on a Dataset. Use load_run(path, dataset=that_one).")
 
         data = self.known_data or self.read(name, data_dir)
         if set(data.classes) <= set(classes):
             data = in_classes(data, classes)
-        if data.fingerprint != self.config["fingerprints"]["data"]:
+        if data.fingerprint != self.record["fingerprints"]["data"]:
             raise InputError(f"{name} has changed since {self.path} was trained on it.")
         self.known_data = data
         return data
@@ -242,7 +251,7 @@ class Run:
                 cache_dir=cache,
                 keep_cache=True,
                 keep_examples=keep_examples,
-                bounded=self.config["data"]["bounded"],
+                bounded=self.record["data"]["bounded"],
                 group=group,
                 **given,
             )
@@ -282,7 +291,7 @@ class Run:
         if weights_only or Path(path).suffix.lower() == ".safetensors":
             normalised = bool(network.mean or robustbench_family(network.model))
             weights = plain_weights(network.model, model, normalised)
-        shape = self.config["data"]["shape"]
+        shape = self.record["data"]["shape"]
         return export(model, shape, path, weights, self.name, is_on("overwrite", overwrite))
 
     def _require(self, name: str) -> None:
@@ -298,10 +307,10 @@ class Run:
         self, which: str, model: nn.Module, plan: AttackSettings, size: int | None
     ) -> list[Path]:
         """Where this evaluation is stored, and then where an earlier release put it."""
-        attacks = plan.record(attack_names(plan.attacks), len(self.config["data"]["classes"]))
+        attacks = plan.record(attack_names(plan.attacks), len(self.record["data"]["classes"]))
         decided_by = (attacks, size, plan.autoattack_size, model_fingerprint(model))
-        keys = [fingerprint(*decided_by, model_code(model), self.name)]
-        keys += earlier_evaluation_keys(self.config, *decided_by)
+        keys = [fingerprint(*decided_by, model_code(model), attack_code())]
+        keys += earlier_evaluation_keys(self.record, *decided_by)
         return [self.path / f"evaluations/{which}-{key}.json" for key in keys]
 
 
@@ -342,8 +351,8 @@ def load_run(
     run.known_data = dataset if isinstance(dataset, Dataset | None) else run.read(dataset)
     with suppress(InputError):  # which `run.results` raises, when it is asked for
         results = run.results
-        run.config["settings"] |= results["settings"]
-        run.config["data"]["test"] = results["evaluation"]["best"]["samples"]["clean"]
+        run.record["settings"] |= results["settings"]
+        run.record["data"]["test"] = results["evaluation"]["best"]["samples"]["clean"]
     return run
 
 # %% ../../nbs/lib/runs/run.ipynb #bbc71855
@@ -351,13 +360,13 @@ def varying_settings(runs: Sequence[Run]) -> list[str]:
     """The settings whose values differ between the runs that have them."""
     values: dict[str, set[str]] = {}
     for run in runs:
-        for name, value in run.config["settings"].items():
+        for name, value in run.record["settings"].items():
             values.setdefault(name, set()).add(repr(value))
     return [name for name, seen in values.items() if len(seen) > 1 and not name.endswith("_dir")]
 
 
 def _state_of(run: Run) -> dict[str, Any]:
-    epochs = run.config["settings"]["epochs"]
+    epochs = run.record["settings"]["epochs"]
     if (run.path / "results.json").exists():
         best = run.results["accuracy"]["best"]
         return {"state": "finished", "clean": best["clean"], "worst": best.get("worst")}
@@ -380,7 +389,7 @@ def list_runs(folder: str | Path | None = None) -> pd.DataFrame:
         row: dict[str, Any] = {"folder": str(file.parent), "state": "damaged"}
         with suppress(InputError):
             run = runs[row["folder"]] = load_run(file.parent)
-            row |= {"dataset": run.config["data"]["name"], "method": run.settings.method}
+            row |= {"dataset": run.record["data"]["name"], "method": run.settings.method}
             row |= _state_of(run)
         rows.append(row)
 
@@ -388,7 +397,7 @@ def list_runs(folder: str | Path | None = None) -> pd.DataFrame:
     table = pd.DataFrame(rows, columns=columns)
     for name in varying_settings(list(runs.values())):
         if name not in columns:
-            values = {key: run.config["settings"].get(name) for key, run in runs.items()}
+            values = {key: run.record["settings"].get(name) for key, run in runs.items()}
             table[name] = pd.Series([values.get(key) for key in table.folder], dtype=object)
     table["code"] = table.folder.map({key: _code_name(run) for key, run in runs.items()})
     differs = (table.groupby("method").code.nunique() > 1).any()
@@ -396,5 +405,5 @@ def list_runs(folder: str | Path | None = None) -> pd.DataFrame:
 
 
 def _code_name(run: Run) -> str:
-    hashes = [entry["hashes"] for entry in run.config["code"]]
+    hashes = [entry["hashes"] for entry in run.record["code"]]
     return fingerprint(hashes)[:8] if hashes else "not recorded"

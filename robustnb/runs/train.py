@@ -17,9 +17,8 @@ from typing import Any
 
 from .build import Job, build_run
 from .config import all_parameters
-from .config_files import with_config_file
 from .fit import Callback, fit
-from .logging import Place, Progress, opening_text, results_table, tensorboard_callback
+from .logging import Progress, Turn, opening_text, results_table, tensorboard_callback
 from .request import read_request
 from .results import finished_run, write_results
 from .run import Run
@@ -50,12 +49,12 @@ def train(
 
     Args:
         config: a YAML file of parameters, or a run's config.json. Keywords win over the file.
-        overwrite: whether to replace another run that is in `run_dir`.
+        overwrite: whether to replace another run that is in `run_dir`. The same run is kept.
         callbacks: each is called as `callback(row, model)` after every epoch. One that has a
             parameter named `run` gets the `Run` too.
     """
     callbacks = checked_callbacks(callbacks)
-    request = read_request(with_config_file(config, parameters), is_on("overwrite", overwrite))
+    request = read_request(parameters, config, is_on("overwrite", overwrite))
     with explain_oom("Choose a smaller model or image_size."):
         job = build_run(request)
     return run_job(job, callbacks)
@@ -70,10 +69,10 @@ def resume(run: Run, callbacks: Callbacks, parameters: Mapping[str, Any]) -> Run
     return run_job(build_run(request), callbacks)
 
 # %% ../../nbs/lib/runs/train.ipynb #328b6903
-def run_job(job: Job, callbacks: Callbacks = (), place: Place | None = None) -> Run:
-    """Do whatever is left of a run. One that has a `place` in a study says less."""
+def run_job(job: Job, callbacks: Callbacks = (), turn: Turn | None = None) -> Run:
+    """Do whatever is left of a run. One that has its `turn` in a study says less."""
     folder, group = job.folder, job.training.group
-    if place is None:
+    if turn is None:
         log(f"{opening_text(folder.record, job.training)}\nRun folder: {folder.path}")
     for remark in job.remarks:
         log(remark)
@@ -86,25 +85,25 @@ def run_job(job: Job, callbacks: Callbacks = (), place: Place | None = None) -> 
     if run is None or group.on_rank_zero(lambda: needs_board):
         with ExitStack() as held:
             group.on_rank_zero(partial(folder.claim, held))
-            _train_and_evaluate(job, callbacks, place)
+            _train_and_evaluate(job, callbacks, turn)
         run = group.on_rank_zero(partial(finished_run, folder))
         ending = f"Finished in {duration(time.monotonic() - began)}."
     else:
         ending = "This run is already finished."
     assert run is not None, "its results were just written"
 
-    if place is None:
+    if turn is None:
         log(f"{ending}\n{results_table(run.results).to_string()}")
     for warning in run.results["warnings"]:
         log(f"Warning: {warning}")
     return replace(run, architecture=job.architecture, known_data=job.data)
 
 
-def _train_and_evaluate(job: Job, callbacks: Callbacks, place: Place | None) -> None:
+def _train_and_evaluate(job: Job, callbacks: Callbacks, turn: Turn | None) -> None:
     training, folder, group = job.training, job.folder, job.training.group
     config = training.config
     run = Run(folder.path, folder.record, job.architecture, job.data, trust_code=True)
-    run.label = place.label if place else None
+    run.label = turn.label if turn else None
     group.on_rank_zero(folder.repair)
 
     with ExitStack() as open_files:
@@ -114,12 +113,12 @@ def _train_and_evaluate(job: Job, callbacks: Callbacks, place: Place | None) -> 
             board = tensorboard_callback(folder.path / "tensorboard", done)
             called.insert(0, open_files.enter_context(board))
         if not group.on_rank_zero(folder.is_trained):
-            progress = Progress(training, folder.record["data"]["test"], place)
+            progress = Progress(training, folder.record["data"]["test"], turn)
             with explain_oom(f"Lower batch_size from {config.optimisation.batch_size}."):
                 fit(training, folder, progress, called)
 
     if not group.on_rank_zero(partial(finished_run, folder)):
-        write_results(run, config.system.device, group, quiet=place is not None)
+        write_results(run, config.system.device, group, quiet=turn is not None)
 
 
 def checked_callbacks(callbacks: Any) -> Callbacks:

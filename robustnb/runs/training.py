@@ -30,14 +30,17 @@ from ..training.probing import fit_head
 from ..training.trainer import Trainer
 
 # %% ../../nbs/lib/runs/training.ipynb #f8a7e3a3
-def make_optimiser(config: Config, model: nn.Module, head: str | None) -> torch.optim.Optimizer:
-    """SGD, SGD with Muon, or AdamW. `head` names the model's last layer."""
+def _hidden_weights(model: nn.Module, head: str | None) -> set[Tensor]:
+    layers = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
+    return {layer.weight for name, layer in layers[1:] if name != head}
+
+
+def _parameter_groups(config: Config, model: nn.Module, head: str | None) -> list[dict[str, Any]]:
     settings = config.optimisation
     weights = trainable(model)
     groups: list[dict[str, Any]] = []
     if settings.muon_lr:
-        layers = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
-        hidden = {layer.weight for name, layer in layers[1:] if name != head}
+        hidden = _hidden_weights(model, head)
         muon = {"lr": settings.muon_lr, "weight_decay": settings.muon_decay}
         muon |= {"momentum": 0, "nesterov": False}  # Muon applies its own, before SGD's step
         groups.append({"params": [w for w in weights if w in hidden], **muon})
@@ -45,8 +48,13 @@ def make_optimiser(config: Config, model: nn.Module, head: str | None) -> torch.
     if not settings.decay_norms:
         groups.append({"params": [w for w in weights if w.ndim < 2], "weight_decay": 0})
         weights = [w for w in weights if w.ndim >= 2]
-    groups.insert(0, {"params": weights})
+    return [{"params": weights}, *groups]
 
+
+def make_optimiser(config: Config, model: nn.Module, head: str | None) -> torch.optim.Optimizer:
+    """SGD, SGD with Muon, or AdamW. `head` names the model's last layer."""
+    settings = config.optimisation
+    groups = _parameter_groups(config, model, head)
     shared: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
     if settings.optimiser == "adamw":
         return torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), **shared)
@@ -69,6 +77,13 @@ def _fits(images: Any, device: torch.device) -> bool:
 def _sample_for_methods(train: Samples) -> Samples:
     most = min(2048, max(256, 2**27 // train.images.shape[1:].numel()))
     return train.take(slice(None, None, math.ceil(len(train.labels) / most)))
+
+
+def _require_features(config: Config, network: Network) -> None:
+    if config.network.fit_head:
+        network.require_features("fit_head")
+    if config.evaluation.track_geometry:
+        network.require_features("track_geometry")
 
 
 def _batch_size(config: Config, images: int, processes: int) -> int:
@@ -139,10 +154,7 @@ class Training:
             pretrained=bool(config.network.weights) or name.startswith("<") or is_pretrained(name),
             mixes=config.augmentation.cutmix,
         )
-        if config.network.fit_head:
-            self.trainer.setup.network.require_features("fit_head")
-        if config.evaluation.track_geometry:
-            self.trainer.setup.network.require_features("track_geometry")
+        _require_features(config, self.trainer.setup.network)
 
         augmentation = config.augmentation
         self.loader = BatchLoader(

@@ -111,23 +111,20 @@ def is_on(name: str, given: Any) -> bool:
 def parameters_of(owner: Any, prefix: str = "") -> dict[str, Parameter]:
     """The parameters of some `Options` or of a part's dataclass, keyed by field name."""
     if issubclass(owner, BaseModel):
-        fields = owner.model_fields
-    else:
-        kinds = get_type_hints(owner)
-        fields = {
-            field.name: FieldInfo.from_annotated_attribute(kinds[field.name], field)
-            for field in dataclasses.fields(owner)
-            if field.init
-        }
+        return {name: _of_model(name, field) for name, field in owner.model_fields.items()}
 
-    parameters = {}
-    for name, field in fields.items():
-        limits = {k: v for limit in field.metadata for k, v in dataclasses.asdict(limit).items()}
-        default = field.get_default(call_default_factory=True)
-        parameters[name] = Parameter(
-            prefix + name.rstrip("_"), field.annotation, default, field.description or "", limits
-        )
+    kinds, parameters = get_type_hints(owner), {}
+    for field in filter(lambda field: field.init, dataclasses.fields(owner)):
+        limits = dict(field.metadata)
+        help = limits.pop("description", "")
+        name = prefix + field.name.rstrip("_")
+        parameters[field.name] = Parameter(name, kinds[field.name], field.default, help, limits)
     return parameters
+
+
+def _of_model(name: str, field: FieldInfo) -> Parameter:
+    limits = {k: v for limit in field.metadata for k, v in dataclasses.asdict(limit).items()}
+    return Parameter(name, field.annotation, field.default, field.description or "", limits)
 
 
 def read_all(given: Mapping[str, Any], known: Mapping[str, Parameter]) -> dict[str, Any]:

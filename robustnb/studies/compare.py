@@ -18,12 +18,14 @@ import torch
 
 from ..data.dataset import Dataset
 from ..data.load import load_dataset
+from ..evaluation.attacks import attack_names
 from ..migrations import STUDY_FORMAT
 from ..outputs import OVERWRITE_HELP, Report, command_line
 from ..runs.build import Job, build_run
-from ..runs.config_files import with_config_file
+from ..runs.config_files import read_config_file
 from ..runs.folder import DamagedRunError, RunFolder
 from ..runs.identity import FINAL_EVALUATION
+from ..runs.request import read_request
 from ..runs.results import finished_run
 from ..runs.train import Callbacks, checked_callbacks
 from ..runtime.errors import InputError, unknown
@@ -99,7 +101,9 @@ def compare(
         "study_dir": study_dir,
     }
     own |= {"baseline": baseline, "curve": curve, "overwrite": overwrite}
-    given = with_config_file(config, own | common)
+    given, from_a_run = read_config_file(config, own | common)
+    if from_a_run:  # which lends the study its recipe
+        given |= {"method": common.get("method"), "seed": common.get("seed")}
     common = {name: value for name, value in given.items() if not is_unset(value)}
     asked = {name: common.pop(name, default) for name, default in StudySettings()}
     callbacks = checked_callbacks(callbacks)
@@ -174,7 +178,11 @@ def plan_study(
             _add_run(plan, key, build(plan.parameters[key]))
         except DamagedRunError as error:
             plan.failures[key] = f"failed: {error}"
-    if not plan.folders:
+            unchecked = read_request(
+                plan.parameters[key], overwrite=True
+            )  # building writes nothing
+            plan.folders[key] = build(unchecked).folder
+    if len(plan.failures) == len(plan.folders):
         raise DamagedRunError(next(iter(plan.failures.values())))
     _require_comparable(plan.folders)
     return plan
@@ -217,29 +225,30 @@ def _require_comparable(folders: Mapping[Key, RunFolder]) -> None:
                 )
 
 # %% ../../nbs/lib/studies/compare.ipynb #cb50ea57
+def _subject(plan: StudyPlan) -> list[str]:
+    """A study may gain runs and attacks, and remain the same one."""
+    settings = next(iter(plan.folders.values())).record["settings"]
+    sizes = f"on {settings['eval_size']} and {settings['autoattack_size']} images"
+    runs = [folder.record["id"] for folder in plan.folders.values()]
+    return [*runs, *attack_names(settings["attacks"]), sizes]
+
+
 def _report(asked: Mapping[str, Any], plan: StudyPlan | None) -> Report:
-    """The study's report, whose subject is its runs."""
-    runs = {key: folder.record["id"] for key, folder in plan.folders.items()} if plan else {}
-    folder = asked["study_dir"] or project_root() / f"runs/study-{fingerprint(runs)[:8]}"
-    all_known = plan is not None and len(runs) == len(plan.parameters)
+    subject = _subject(plan) if plan else None
+    name = fingerprint(subject, list(plan.folders) if plan else None)[:8]
+    folder = Path(str(asked["study_dir"] or project_root() / f"runs/study-{name}"))
     return Report(
-        Path(str(folder)).expanduser().absolute(),
-        "study",
-        list(runs.values()) if all_known else None,
-        is_on("overwrite", asked["overwrite"]),
+        folder.expanduser().absolute(), "study", subject, is_on("overwrite", asked["overwrite"])
     )
 
 
 def _entry(plan: StudyPlan, key: Key, failure: str | None, home: Path) -> dict[str, Any]:
     """One run in study.json."""
-    entry: dict[str, Any] = {"label": key[0], "seed": key[1]}
-    run = None
-    if key in plan.folders:
-        entry["folder"] = Path(
-            os.path.relpath(plan.folders[key].path.resolve(), home.resolve())
-        ).as_posix()
-        with suppress(DamagedRunError):
-            run = finished_run(plan.folders[key])
+    folder, run = plan.folders[key], None
+    relative = Path(os.path.relpath(folder.path.resolve(), home.resolve()))
+    entry = {"label": key[0], "seed": key[1], "folder": relative.as_posix()}
+    with suppress(DamagedRunError):
+        run = finished_run(folder)
     return entry | ({"results": run.results} if run else {"missing": failure or "not finished"})
 
 

@@ -36,13 +36,17 @@ def _assignments(text: str) -> dict[str, str]:
     return {name.strip(): value.strip() for name, _, value in pairs}
 
 
+def _own_parameters(label: object, own: Any) -> dict[str, Any]:
+    own = {"method": own} if isinstance(own, str) else own or {}
+    if not isinstance(own, Mapping) or not isinstance(own.get("method", "at"), str):
+        raise InputError(f"{label} needs a method, as in at+sd, or NAME: VALUE for its parameters.")
+    return dict(own)
+
+
 def read_methods(methods: Methods) -> list[tuple[str, dict[str, Any]]]:
     """Each entry's label, and its own parameters."""
     if isinstance(methods, Mapping):
-        return [
-            (str(label), {"method": own} if isinstance(own, str) else dict(own or {}))
-            for label, own in methods.items()
-        ]
+        return [(str(label), _own_parameters(label, own)) for label, own in methods.items()]
     if isinstance(methods, str):  # a comma inside an entry's brackets does not end it
         methods = re.split(r",(?![^\[]*\])", without_brackets(methods))
 
@@ -61,7 +65,13 @@ def read_methods(methods: Methods) -> list[tuple[str, dict[str, Any]]]:
 def read_sweep(sweep: Sweep) -> dict[str, Sequence[Any]]:
     """Each swept name's values."""
     named = _assignments(sweep) if isinstance(sweep, str) else sweep or {}
-    return {name: as_list(values) for name, values in named.items()}
+    if not isinstance(named, Mapping):
+        raise InputError("sweep needs the values of each name, as in lr=0.1,0.2 or lr: [0.1, 0.2].")
+    values = {name: as_list(() if listed is None else listed) for name, listed in named.items()}
+    for name in values:
+        if not len(values[name]):
+            raise InputError(f"The sweep has no value for {name}.")
+    return values
 
 
 def methods_text(methods: Methods) -> str:

@@ -157,8 +157,8 @@ def differences_table(differences: pd.DataFrame) -> str:
 def _on_validation(study: Study) -> list[str]:
     run = next(iter(study.finished.values()))
     return [
-        f"Accuracy in percent on {run.config['data']['validation']:,} validation images of "
-        f"{markdown_text(run.config['data']['name'])}, at {eps_text(float(run.threat.eps))} in "
+        f"Accuracy in percent on {run.record['data']['validation']:,} validation images of "
+        f"{markdown_text(run.record['data']['name'])}, at {eps_text(float(run.threat.eps))} in "
         f"{run.settings.step.norm}, with the standard deviation over the seeds. A sweep is for "
         "choosing, so it shows no test figure. Compare the chosen value in a study of its own.",
         markdown_table(study.validation()),
@@ -169,9 +169,9 @@ def _on_test(study: Study) -> list[str]:
     run = next(iter(study.finished.values()))
     samples = run.results["evaluation"]["best"]["samples"]
     counts = ", ".join(f"{name} on {count:,}" for name, count in samples.items())
-    machines = "; ".join(sorted({machine_text(r.config) for r in study.finished.values()}))
+    machines = "; ".join(sorted({machine_text(r.record) for r in study.finished.values()}))
     sections = [
-        f"Test accuracy in percent on {markdown_text(run.config['data']['name'])}, at "
+        f"Test accuracy in percent on {markdown_text(run.record['data']['name'])}, at "
         f"{eps_text(float(run.threat.eps))} in {run.threat.norm}: {counts} images. Means and "
         "standard deviations over the seeds, for the checkpoint that was best on validation, and "
         f"for the last. Trained on {machines}. [runs.csv](runs.csv) has every run.",

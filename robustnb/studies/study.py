@@ -38,12 +38,12 @@ class Pair(NamedTuple):
 
 
 def _differences(run: Run, base: Run) -> list[str]:
-    ours, theirs = counted_settings(run.config), counted_settings(base.config)
+    ours, theirs = counted_settings(run.record), counted_settings(base.record)
     names = [name for name in ours if name in theirs and ours[name] != theirs[name]]
-    inputs = run.config["fingerprints"].items()
-    names += [name for name, value in inputs if base.config["fingerprints"].get(name) != value]
-    if run.config["code"] and base.config["code"]:
-        ours, theirs = (each.config["code"][-1]["hashes"] for each in (run, base))
+    inputs = run.record["fingerprints"].items()
+    names += [name for name, value in inputs if base.record["fingerprints"].get(name) != value]
+    if run.record["code"] and base.record["code"]:
+        ours, theirs = (each.record["code"][-1]["hashes"] for each in (run, base))
         names += [
             name for name in ("the model", "the optimiser") if ours.get(name) != theirs.get(name)
         ]
@@ -79,7 +79,7 @@ class Study:
             row |= {f"last_{name}": value for name, value in results["accuracy"]["last"].items()}
             row |= {"val_clean": chosen.val_clean, "val_robust": chosen.val_robust}
             row |= {"train_seconds": results["train_seconds"], "run": run.path.name}
-            rows.append(row | {name: run.config["settings"].get(name) for name in varying})
+            rows.append(row | {name: run.record["settings"].get(name) for name in varying})
         return pd.DataFrame(rows, columns=None if rows else ["label", "seed", "clean"])
 
     def varying(self) -> list[str]:
@@ -151,7 +151,9 @@ class Study:
         """For each base that was trained at several epsilons, those rows' labels in order."""
         if "worst" not in self.measures:
             return {}
-        records = {label: run.config for (label, _), run in self.finished.items()}
+        records: dict[str, Any] = {}
+        for (label, _), run in self.finished.items():
+            records.setdefault(label, run.record)
         bases = [pair.base for pair in self.pairs()]
         groups: dict[str, dict[float, str]] = defaultdict(dict)
         for label in sorted(
@@ -161,7 +163,7 @@ class Study:
             eps = settings["eps"]
             for name in ("seed", "eps", "step_size", *PRECISIONS):
                 del settings[name]
-            groups[repr(settings)].setdefault(eps, label)
+            groups[repr((settings, records[label]["fingerprints"]))].setdefault(eps, label)
         return {
             next(iter(group.values())): [group[eps] for eps in sorted(group)]
             for group in groups.values()
@@ -201,7 +203,7 @@ def study_of(content: Mapping[str, Any], path: Path, trust_code: bool = False) -
         try:
             run = load_run((path / entry["folder"]).resolve(), trust_code=trust_code)
             run.known_results = entry.get("results") or run.results
-            run.config["settings"] |= run.known_results["settings"]
+            run.record["settings"] |= run.known_results["settings"]
             run.label = entry["label"]
             finished[key] = run
         except InputError as error:
@@ -214,7 +216,7 @@ def _with_bases(rows: list[dict[str, Any]], finished: Mapping[Key, Run]) -> list
     """`rows`, of which any that names no base gets one from what its runs were given."""
     grid = {}
     for (label, _), run in finished.items():
-        given = {name: value for name, value in run.config["given"].items() if name != "seed"}
+        given = {name: value for name, value in run.record["given"].items() if name != "seed"}
         grid[label] = Configuration(label, label, tuple(run.settings.method.split("+")), given, {})
 
     def base(label: str) -> str | None:

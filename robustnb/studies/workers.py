@@ -17,11 +17,12 @@ import torch
 
 from ..data.dataset import Dataset
 from ..data.load import load_dataset
-from ..methods.catalogue import BUILT_IN, PARTS, register
+from ..methods.catalogue import BUILT_IN, parse_part, register
 from ..methods.interface import Part
 from ..runs.build import build_run
 from ..runs.folder import RunFolder, RunInUseError
-from ..runs.logging import Place
+from ..runs.logging import Turn
+from ..runs.placing import Planned
 from ..runs.train import Callbacks, run_job
 from ..runtime.progress import log
 from .study import Key
@@ -39,8 +40,8 @@ class Task:
     """One run of a study."""
 
     parameters: dict[str, Any]
-    folder: RunFolder
-    place: Place
+    planned: Planned
+    turn: Turn
     callbacks: Callbacks
     parts: list[type[Part]]  # those of the user's that were registered by hand
     directory: str  # that relative paths and imports start from
@@ -59,9 +60,9 @@ def run_task(task: Task, read: Callable[..., Dataset] = load_dataset) -> str | N
             register(part)
         try:
             run_job(
-                build_run(task.parameters, read=read, planned=task.folder),
+                build_run(task.parameters, read=read, planned=task.planned),
                 task.callbacks,
-                task.place,
+                task.turn,
             )
         except RunInUseError:
             log("Another worker has this run.")
@@ -74,17 +75,10 @@ def _failure(error: Exception) -> str:
     return f"failed with {type(error).__name__}: {error}"
 
 
-def _task(
-    key: Key,
-    number: int,
-    work: Mapping[Key, tuple[dict[str, Any], RunFolder]],
-    callbacks: Callbacks,
-) -> Task:
-    parameters, folder = work[key]
-    typed = str(parameters.get("method", ""))
-    parts = [PARTS[name] for name in folder.record["settings"]["method"].split("+")]
-    own = [part for part in parts if part not in BUILT_IN and f":{part.__name__}" not in typed]
-    return Task(parameters, folder, Place(key[0], number, len(work)), callbacks, own, os.getcwd())
+def _registered_parts(parameters: Mapping[str, Any]) -> list[type[Part]]:
+    words = str(parameters.get("method", "at")).split("+")
+    parts = [parse_part(word.strip()) for word in words if ":" not in word]
+    return [part for part in parts if part not in BUILT_IN]
 
 
 def run_all(
@@ -94,14 +88,24 @@ def run_all(
     read: Callable[..., Dataset],
 ) -> dict[Key, str]:
     """Train the runs with these parameters in these folders. Returns why any failed."""
-    tasks = {key: _task(key, number, work, callbacks) for number, key in enumerate(work, 1)}
+    tasks = {
+        key: Task(
+            parameters,
+            Planned(folder, in_this_process=executor is None),
+            Turn(key[0], number, len(work)),
+            callbacks,
+            _registered_parts(parameters),
+            os.getcwd(),
+        )
+        for number, (key, (parameters, folder)) in enumerate(work.items(), 1)
+    }
     futures = (
         {key: executor.submit(run_task, task) for key, task in tasks.items()} if executor else {}
     )
 
     failures = {}
     for key, task in tasks.items():
-        log(f"Run {task.place.number} of {len(tasks)}: {key[0]}, seed {key[1]}")
+        log(f"Run {task.turn.number} of {len(tasks)}: {key[0]}, seed {key[1]}")
         try:
             failure = futures[key].result() if executor else run_task(task, read)
         except Exception as error:  # the executor's own, as when a worker is killed

@@ -92,6 +92,9 @@ class Trainer:
     `total_steps` drives warm-ups, which otherwise count as over. `size` is the number of
     training images, for a method that keeps something for each. `bounded=False` is for samples
     that are not images.
+
+    `step` is all that your own loop needs. On the first batch it calls `set_up` and `prepare`, and
+    on each one `train_on`. A run calls those three itself.
     """
 
     build_model: ModelBuilder = staticmethod(plain_network)  # makes a teacher from its name
@@ -227,6 +230,7 @@ class Trainer:
         step.lr, step.mixed = float(self.optimisers[0].param_groups[0]["lr"]), batch.mixed
         for own in self.optimisers[1:]:
             own.param_groups[0]["lr"] = step.lr
+        # Entering `updating` runs the attack, and `_backward` computes the loss.
         with torch.enable_grad(), tuned_kernels(), self.method.updating(step):
             self._backward(step)
             for optimiser in self.optimisers[::-1]:
