@@ -22,8 +22,8 @@ ROWS: dict[str, Row] = {
     "at": {},
     "identity": {"method": "at+sd", "sd_form": "identity"},
     "mcr2": {"method": "at+sd", "sd_form": "mcr2"},
-    "at, no augmentation": {"augment": False},
-    "at+tart, no augmentation": {"method": "at+tart", "augment": False},
+    "at, no augmentation": {"augment": False, "epochs": 10},
+    "at+tart, no augmentation": {"method": "at+tart", "augment": False, "epochs": 10},
 }
 SEEDS = {label: (0,) if "augmentation" in label else (0, 1, 2) for label in ROWS}
 

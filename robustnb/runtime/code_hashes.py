@@ -165,6 +165,8 @@ class CodeHasher:
         owners: list[Any] = [module, *(kind for kind in classes if kind.__module__ == name)]
         for owner in owners:
             for member, item in list(vars(owner).items()):
+                if owner is module and member.startswith("__"):  # torch.compile puts its own there
+                    continue
                 inner = item.func if isinstance(item, partial) else item
                 if isinstance(inner, FunctionType) and self._is_own(_home(inspect.unwrap(inner))):
                     self.add(f"{owner.__name__}.{member}", item)
