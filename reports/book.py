@@ -40,7 +40,10 @@ def train_overfit() -> None:
     sizes = {"train_size": 2000, "val_size": 500, "eval_size": 1000, "epochs": 30}
     recipe = {"dataset": "cifar10", "preset": "quick", "augment": False, "attacks": "pgd20"}
     for method, folder in OVERFIT.items():
-        rn.train(method=method, run_dir=ROOT / folder, track_geometry=True, **sizes, **recipe)
+        own = {"sd_d": "auto", "sd_k": "auto", "sd_form": "identity"} if "sd" in method else {}
+        rn.train(
+            method=method, run_dir=ROOT / folder, track_geometry=True, **sizes, **recipe, **own
+        )
 
 
 def with_a_palette(picture: str) -> str:

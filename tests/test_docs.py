@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import shlex
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
@@ -12,7 +13,7 @@ import torch
 from helpers import ROOT
 
 import robustnb as rn
-from robustnb.__main__ import main
+from robustnb.__main__ import main, parse
 from robustnb.attacks.pgd import eps_text
 from robustnb.benchmark.timing import BenchmarkSettings
 from robustnb.data.load import OFFICIAL
@@ -21,9 +22,11 @@ from robustnb.methods import catalogue
 from robustnb.models.networks import NETWORKS
 from robustnb.outputs import fill_in
 from robustnb.plots.pages import markdown_table
-from robustnb.runs.config import GENERAL
+from robustnb.runs.config import GENERAL, read_parameters
 from robustnb.runs.evaluate_checkpoint import EvaluationSettings
 from robustnb.runtime.options import parameters_of
+from robustnb.studies.compare import StudySettings
+from robustnb.studies.grid import configurations
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("reports/**/*.md")]
 
@@ -47,6 +50,31 @@ def test_the_examples_run(name, digits):
         assert rn.evaluate(found["model"], *digits.test, 0.1, "pgd20").accuracy["worst"] > 0.7
     else:
         assert "assert " in EXAMPLES[name]
+
+
+COMMANDS = [
+    line
+    for page in PAGES
+    for line in re.findall(
+        r"(?m)^ *(?:python -m )?robustnb (\w+ .*--.*)",
+        re.sub(r"\\\n *", "", page.read_text()),
+    )
+    if "METHOD" not in line and "config.json" not in line
+]
+
+
+def test_the_shell_examples_are_accepted():
+    """Most need data or days, so they are read and checked, but not trained."""
+    for line in COMMANDS:
+        command, *words = shlex.split(line, comments=True)
+        parameters = parse([command, *words])[1]
+        if command == "train":
+            read_parameters(parameters)
+        elif command == "compare":
+            asked = {name: parameters.pop(name, default) for name, default in StudySettings()}
+            for row in configurations(asked["methods"], asked["sweep"], parameters):
+                read_parameters(row.parameters)
+    assert len(COMMANDS) > 12
 
 
 def table_of(parameters):

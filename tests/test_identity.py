@@ -333,9 +333,7 @@ def test_a_module_that_is_only_held_or_passed_on_counts(edit):
     assert folder_of(optimiser=optimiser) != first
 
 
-def test_a_figure_is_not_reused_under_other_code(
-    edit, attacked, monkeypatch
-):
+def test_a_figure_is_not_reused_under_other_code(edit, attacked, monkeypatch):
     run = tiny(**OWN)
     spec, source = code_hashes._sources["robustnb.evaluation.suite"]
     monkeypatch.setitem(

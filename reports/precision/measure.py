@@ -35,7 +35,8 @@ def rise(model: torch.nn.Module, method: str, kind: str, samples: Samples) -> fl
     """How far PGD-7 of that kind raises the base's objective, which is then measured in fp32."""
     model, total = deepcopy(model), 0.0
     optimiser = torch.optim.SGD(model.parameters())
-    trainer = rn.Trainer(model, method, optimiser, steps=7, **KINDS[kind])
+    own = {"sd_d": "auto", "sd_k": "auto", "sd_form": "identity"} if "sd" in method else {}
+    trainer = rn.Trainer(model, method, optimiser, steps=7, **KINDS[kind], **own)
     trainer.set_up(samples.take(slice(64)), 64)
     trainer.prepare()
     exact = rn.Trainer(model, method, optimiser, precision="fp32")
