@@ -82,8 +82,10 @@ def checked_samples(images: Any, labels: Any, bounded: bool, values: bool = True
 
 def require_classes(labels: Tensor, classes: int, wait: bool = True) -> None:
     """Refuse a label that a model of `classes` logits cannot give."""
-    if (wait or labels.is_cpu) and (largest := int(labels.max())) >= classes:
-        raise InputError(f"The model gives {classes} logits, but there is a label {largest}.")
+    if (wait or labels.is_cpu) and labels.max() >= classes:
+        raise InputError(
+            f"The model gives {classes} logits, but there is a label {int(labels.max())}."
+        )
 
 # %% ../nbs/lib/samples.ipynb #0b3d7081
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ COMMANDS = [
         r"(?m)^ *(?:python -m )?robustnb (\w+ .*--.*)",
         re.sub(r"\\\n *", "", page.read_text()),
     )
-    if "METHOD" not in line and "config.json" not in line
+    if not re.search(r"METHOD|\$|config\.json", line)  # placeholders
 ]
 
 

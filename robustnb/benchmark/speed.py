@@ -130,7 +130,7 @@ def benchmark(**parameters: Any) -> Benchmark:
     settings = BenchmarkSettings.read(parameters)
     if settings.report_dir:
         _report(settings, settings.report_dir).check()
-    device, jobs = pick_device(settings.device), dict[str, Callable[[int], None]]()
+    device = pick_device(settings.device)
     with (
         tempfile.TemporaryDirectory() as scratch,
         seeded(0),
@@ -140,7 +140,7 @@ def benchmark(**parameters: Any) -> Benchmark:
         at = trainings["at"]
         setup = at.trainer.setup
         others = peers(build_model(settings.model, setup.train.images.cpu(), 10), setup)
-        jobs |= others
+        jobs: dict[str, Callable[[int], None]] = dict(others)
         for label, training in trainings.items():
             _prepare(training)
             jobs[label] = partial(_train, training)
@@ -157,7 +157,8 @@ def benchmark(**parameters: Any) -> Benchmark:
     images = pd.Series(
         {label: batches * trainings.get(label, at).loader.batch_size for label in jobs}
     )
-    (used := machine(device))["hardware"]["precision"] = at.config.step.precision
+    used = machine(device)
+    used["hardware"]["precision"] = at.config.step.precision
     memory = pd.Series({label: peak for label, (_, peak) in profiles.items()})
     found = Benchmark(
         settings, used, images / times, memory, profiles["at"][0], fraction, [*others]

@@ -67,7 +67,8 @@ class Method:
                 "cutmix would not reach it."
             )
         for addon in self.addons:
-            if (penalty := addon.penalty(step)) is not None:
+            penalty = addon.penalty(step)
+            if penalty is not None:
                 total = total + penalty
         step.notes["loss"] = total
         return total
@@ -114,7 +115,8 @@ def example_step(method: Method, progress: float = 1.0) -> Step:
         setup = Setup(
             network, train, 3, Threat(0.1), 4, 0.05, 16, 0, method.base, method.names, None
         )
+        setup = replace(setup, numbered=16)
         for part in method.parts:
-            part.prepare(setup := replace(setup, numbered=16))
+            part.prepare(setup)
     rows, generator = torch.arange(16), make_generator("example")
     return Step(setup, clean, labels, clean, rows, generator, progress=progress, lr=0.1)

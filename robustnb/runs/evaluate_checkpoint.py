@@ -112,7 +112,8 @@ def _read(plan: EvaluationSettings) -> Dataset:
 
 
 def _run_of(weights: str) -> Run:
-    return load_run(path if (path := Path(weights).expanduser()).is_dir() else path.parent)
+    path = Path(weights).expanduser()
+    return load_run(path if path.is_dir() else path.parent)
 
 
 def _in_the_weights_classes(data: Dataset, name: str, plan: EvaluationSettings) -> Dataset:
@@ -155,14 +156,16 @@ def _from_weights(given: Mapping[str, Any]) -> tuple[EvaluationSettings, nn.Modu
 
 
 def _from_run(given: Mapping[str, Any]) -> tuple[EvaluationSettings, nn.Module, Dataset]:
-    if extra := sorted(given.keys() & {"model", "weights", "mean", "std", "split_seed"}):
-        raise InputError(f"A run has its own {extra[0]}, so leave that out, or run_dir.")
+    for name in ("model", "weights", "mean", "std", "split_seed"):
+        if name in given:
+            raise InputError(f"A run has its own {name}, so leave that out, or run_dir.")
     run = load_run(given["run_dir"], trust_code=given.get("trust_code", False))
     own = {k: run.record["settings"][k] for k in ("dataset", "data_dir", "split_seed")}
     threat = run.attack_settings(eps=given.get("eps"), norm=given.get("norm"))
     own |= attack_defaults(threat.norm) | {"eps": threat.eps, "norm": threat.norm}
     plan = EvaluationSettings(**own | preprocessing_in(run.record["settings"]) | dict(given))
-    model, (channels, *_) = run.checkpoint(plan.checkpoint), run.record["data"]["shape"]
+    model = run.checkpoint(plan.checkpoint)
+    channels = run.record["data"]["shape"][0]
     if not given.keys() & {"dataset", "class_map", *parameters_of(Preprocessing)}:
         return plan, model, run.data(plan.data_dir)
     data, classes = _read(plan), run.record["data"]["classes"]
@@ -171,7 +174,8 @@ def _from_run(given: Mapping[str, Any]) -> tuple[EvaluationSettings, nn.Module, 
         if plan.class_map
         else in_classes(data, classes, "The run")
     )
-    if (found := data.test_images.shape[1]) not in (1, channels):
+    found = data.test_images.shape[1]
+    if found not in (1, channels):
         raise InputError(f"The run takes {channels} channels, and {data.name} has another number.")
     if found != channels:  # grey gets all channels, for the attacker's sake
         data = data.changed(lambda s: s._replace(images=s.images[:].expand(-1, channels, -1, -1)))
@@ -179,10 +183,12 @@ def _from_run(given: Mapping[str, Any]) -> tuple[EvaluationSettings, nn.Module, 
 
 
 def _look_for_training_images(plan: EvaluationSettings, data: Dataset, samples: Samples) -> None:
-    if not (folder := plan.run_dir or (classes_beside(plan.weights) and plan.weights)):
+    folder = plan.run_dir or (plan.weights if classes_beside(plan.weights) else None)
+    if not folder:
         return
     run = _run_of(folder)
-    if same := data.fingerprint == run.record["fingerprints"]["data"]:
+    same = data.fingerprint == run.record["fingerprints"]["data"]
+    if same:
         run.known_data = data
     try:
         if not same or plan.split == "all":
@@ -215,7 +221,8 @@ def _source(name: str | None, data: Dataset, trust_code: bool) -> nn.Module | No
         return prepare_model(name, data.test_images, len(data.classes))
     if name is None:
         return None
-    known = (run := load_run(name, trust_code=trust_code)).config["data"]["classes"]
+    run = load_run(name, trust_code=trust_code)
+    known = run.record["data"]["classes"]
     if known == data.classes or {*known} != {*data.classes}:
         return run.model
     return _Reordered(run.model, [known.index(name) for name in data.classes])

@@ -28,31 +28,36 @@ from .errors import InputError
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def _cuda_text() -> str:
+    count = torch.cuda.device_count()
+    if count and not torch.cuda.is_available():
+        return f"PyTorch sees {count} CUDA devices, but cannot use their driver. Update it"
+    return f"PyTorch sees {count} CUDA devices"
+
+
 def pick_device(name: str = "auto") -> torch.device:
     """The named device; for `auto`, CUDA where it works."""
-    if (name := name.strip().lower()) == "cpu":
-        return torch.device(name)
-    count, works = torch.cuda.device_count(), torch.cuda.is_available()
-    why = f"PyTorch sees {count} CUDA devices" + (
-        ", but cannot use their driver. Update it" if count and not works else ""
-    )
+    name = name.strip().lower()
     if name == "auto":
-        name = "cuda" if works else "cpu"
-        if count and not works:
-            warnings.warn(f"Running on the CPU: {why}.", stacklevel=1)
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cpu" and torch.cuda.device_count():
+            warnings.warn(f"Running on the CPU: {_cuda_text()}.", stacklevel=1)
+    if name == "cpu" or (name == "mps" and torch.backends.mps.is_available()):
+        return torch.device(name)
+
     if name == "cuda" and "LOCAL_RANK" in os.environ:  # under torchrun, each process takes its own
         name = f"cuda:{os.environ['LOCAL_RANK']}"
-    if not re.fullmatch(r"cpu|cuda(:\d+)?" + "|mps" * torch.backends.mps.is_available(), name):
+    if not re.fullmatch(r"cuda(:\d+)?", name):
         raise InputError(
             f"device cannot be {name!r}: choose auto, cpu, cuda, cuda:N or, on a Mac, mps."
         )
-    if (device := torch.device(name)).type == "cuda":
-        if not works or (device.index or 0) >= count:
-            raise InputError(f"device cannot be {name!r}: {why}.")
-        torch.cuda.init()  # so that `seeded` covers it
+    device = torch.device(name)
+    if not torch.cuda.is_available() or (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device cannot be {name!r}: {_cuda_text()}.")
+    torch.cuda.init()  # so that `seeded` covers it
     return device
 
-# %% ../../nbs/lib/runtime/device.ipynb #aa61907e
+
 def pick_precision(name: str, device: torch.device) -> str:
     """The named precision; for `auto`, bf16 where the hardware has it and fp32 elsewhere."""
     if name != "auto":
@@ -66,7 +71,8 @@ def pick_precision(name: str, device: torch.device) -> str:
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor` on `device`. A copy to a GPU is queued, and the host goes on."""
-    if queued := tensor.is_cpu and device.type == "cuda":
+    queued = tensor.is_cpu and device.type == "cuda"
+    if queued:
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=queued)
 
@@ -155,7 +161,8 @@ def require_memory(
     size: float, what: str, remedy: str, device: torch.device | None = None, copies: float = 2
 ) -> None:
     """Refuse `size` bytes before they are allocated, unless there is room for so many `copies`."""
-    if size > (limit := free_memory(device) / copies):
+    limit = free_memory(device) / copies
+    if size > limit:
         raise InputError(
             f"{what} would take {size / 1e9:,.1f} GB, and the limit is {limit / 1e9:,.1f} GB "
             f"({1 / copies:.0%} of the free memory). {remedy}"

@@ -23,7 +23,8 @@ class InputError(ValueError):
 def unknown(given: str, known: Iterable[str], what: str) -> InputError:
     """The error for a wrong name, which offers the nearest right one."""
     names = list(known)
-    if nearest := get_close_matches(given.lower(), names, n=1):
+    nearest = get_close_matches(given.lower(), names, n=1)
+    if nearest:
         return InputError(f"Unknown {what} {given!r}. Did you mean {nearest[0]!r}?")
     listed = ", ".join(names[:100]) + ", ..." * (len(names) > 100)
     return InputError(f"Unknown {what} {given!r}. Choose from: {listed}.")

@@ -71,7 +71,8 @@ class Group:
 
     def mean(self, value: Tensor) -> Tensor:
         """The mean over the processes, with no gradient."""
-        self.average([value := value.detach().clone()])
+        value = value.detach().clone()
+        self.average([value])
         return value
 
     def sharded(
@@ -87,7 +88,8 @@ class Group:
     def average(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its mean over the processes."""
         if self.size > 1 and tensors:
-            dist.all_reduce(flat := torch.cat([tensor.reshape(-1) for tensor in tensors]))
+            flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+            dist.all_reduce(flat)
             means = (flat / self.size).split([tensor.numel() for tensor in tensors])
             for tensor, mean in zip(tensors, means, strict=True):
                 tensor.copy_(mean.view(tensor.shape))
@@ -99,7 +101,8 @@ class Group:
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Replace each tensor by the first process's."""
         for tensor in tensors if self.size > 1 else ():
-            dist.broadcast(copy := tensor.contiguous(), 0)
+            copy = tensor.contiguous()
+            dist.broadcast(copy, 0)
             tensor.copy_(copy)
 
     def collect(self, value: T) -> list[T]:

@@ -26,7 +26,8 @@ def _kernel() -> Any:
 
 
 def _watched() -> bool:
-    if kernel := _kernel():
+    kernel = _kernel()
+    if kernel:
         return bool(kernel.get_parent().get("content", {}).get("allow_stdin"))
     return sys.stderr.isatty()
 
@@ -74,7 +75,8 @@ def track(items: Sequence[T], label: str, every: float = 60) -> Iterator[T]:
         return
     began = last = time.monotonic()
     for done, item in enumerate(items):
-        if done and (now := time.monotonic()) - last > every:
+        now = time.monotonic()
+        if done and now - last > every:
             left = (now - began) / done * (len(items) - done)
             log(f"{label}: {done} of {len(items)}, {duration(left)} left")
             last = now

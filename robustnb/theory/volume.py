@@ -24,7 +24,8 @@ def least_slack(trials: int, seed: int = 0) -> dict[str, float]:
     for _ in range(trials):
         count, dim, classes = generator.integers(2, (25, 12, 6))
         z = unit_rows(torch.tensor(generator.normal(4 * generator.random(), 1, (count, dim))))
-        sizes = (labels := torch.arange(count) % classes).bincount().double()
+        labels = torch.arange(count) % classes
+        sizes = labels.bincount().double()
         own = torch.stack([log_volume(z[labels == i]) for i in range(len(sizes))])
         floor, ceiling = own - sizes.log1p(), sizes * math.log(2) - own
         slacks.append([own.sum() - log_volume(z), floor.min(), ceiling.min()])
@@ -82,8 +83,7 @@ def counterexample(clean_angle: float = 45) -> pd.DataFrame:
         return torch.stack([angles.cos(), angles.sin()], 1)
 
     for angle in range(0, 91, 5):
-        raw = (
-            torch.det((z := rays(angle)).T @ z) - log_volume(z[:10]).exp()
-        )  # both classes' is this
+        z = rays(angle)
+        raw = torch.det(z.T @ z) - log_volume(z[:10]).exp()  # both classes have the same volume
         rows[angle] = (float(vdws(z, labels)), float(raw), gram_difference(rays(clean_angle), z))
     return pd.DataFrame(rows, ["VDWS, in logarithms", "VDWS, as in Eq. 5", "Gram difference"]).T

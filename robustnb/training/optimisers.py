@@ -21,7 +21,8 @@ from ..runtime.options import Parameter, comma_list
 def orthogonalised(update: Tensor, dtype: torch.dtype, rounds: int = 3) -> Tensor:
     """`update`, read as one row an output, with its singular values brought near to one."""
     rows = update.flatten(1).to(dtype)
-    x = rows.T if (tall := len(rows) > rows.shape[1]) else rows
+    tall = len(rows) > rows.shape[1]
+    x = rows.T if tall else rows
     x = x / x.norm().clamp_min(1e-7)
     for _ in range(rounds):
         gram = x @ x.T
@@ -40,7 +41,8 @@ class Muon(torch.optim.SGD):
     def step(self, closure: Any = None) -> Any:
         momentum = self.defaults["momentum"]
         for weight in (w for w in self.param_groups[1]["params"] if w.grad is not None):
-            if "velocity" not in (state := self.state[weight]):
+            state = self.state[weight]
+            if "velocity" not in state:
                 state["velocity"] = torch.zeros_like(weight)
             ahead = weight.grad.lerp(state["velocity"].lerp_(weight.grad, 1 - momentum), momentum)
             weight.grad.copy_(orthogonalised(ahead, self.dtype))
@@ -68,8 +70,10 @@ def read_schedule(text: str, warmup: float | None = None) -> Callable[[float], f
     if any(character.isdigit() for character in text):
         steps = _steps(text)
         return lambda done: steps(done) * (min(1, done / warmup) if warmup else 1)
-    fall = _FALLS[name := choose(text, _FALLS, "schedule")]
-    rise = 0.2 * (name == "onecycle") if warmup is None else warmup
+    name = choose(text, _FALLS, "schedule")
+    fall = _FALLS[name]
+    usual_rise = 0.2 if name == "onecycle" else 0
+    rise = usual_rise if warmup is None else warmup
     return lambda done: done / rise if done < rise else fall((1 - done) / (1 - rise))
 
 

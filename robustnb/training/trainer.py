@@ -17,7 +17,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..attacks.pgd import EPS_HELP, Norm, Threat, check_eps, default_eps
 from ..methods.catalogue import build_method, method_defaults, parse_method, read_method
-from ..methods.interface import NEEDS_INDICES, ModelBuilder, Setup, Step
+from ..methods.interface import NEEDS_INDICES, ModelBuilder, Part, Setup, Step
 from ..models.adapter import frozen, modes_kept, train_mode, trainable
 from ..models.int8 import has_int8
 from ..models.network import Network
@@ -72,6 +72,21 @@ class StepConfig(Options):
         """`step_size`, or its default."""
         return self.step_size or usual_step(self.eps, self.steps)
 
+
+def _step_values(parts: Sequence[type[Part]], given: Mapping[str, Any]) -> dict[str, Any]:
+    """What was `given`, over what the method's parts ask for."""
+    asked = method_defaults(parts)
+    if asked.get("steps", 1) > 1:  # a one-step method stays one, and the others take ten or more
+        asked["steps"] = max(asked["steps"], 10)
+    return {"eps": default_eps(given.get("norm", "linf")), **asked, **given}
+
+
+def _require_optimiser_of(model: nn.Module, optimiser: Any) -> None:
+    groups = optimiser.param_groups if isinstance(optimiser, torch.optim.Optimizer) else []
+    optimised = {weight for group in groups for weight in group["params"]}
+    if optimised.isdisjoint(trainable(model)):
+        raise InputError("Trainer needs a torch.optim optimiser of the model's own weights.")
+
 # %% ../../nbs/05_trainer.ipynb #8defe3c5
 class _NoIndices(Tensor):
     """Stands in for `step.indices` when the caller gave none, and objects to being used."""
@@ -82,6 +97,14 @@ class _NoIndices(Tensor):
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
         raise InputError(f"This method {NEEDS_INDICES}")
+
+
+def _checked_indices(indices: Any, labels: Tensor, size: int) -> Tensor:
+    rows = torch.as_tensor(indices)
+    outside = rows.is_cpu and ((rows < 0) | (rows >= size)).any()
+    if outside or rows.shape != labels.shape or rows.is_floating_point():
+        raise InputError(f"indices must be a whole number below {size} an image.")
+    return rows.long()
 
 # %% ../../nbs/05_trainer.ipynb #6a7157e5
 class Trainer:
@@ -111,24 +134,25 @@ class Trainer:
         bounded: bool = True,
         **parameters: Any,
     ) -> None:
-        general, parts = parameters_of(StepConfig), parse_method(method)
-        given, values = read_method(method, parameters, general), method_defaults(parts)
-        if (steps := values.get("steps", 10)) > 1:  # a one-step method stays one
-            values["steps"] = max(steps, 10)
-        values = {"eps": default_eps(given.get("norm", "linf"))} | values | given
-        self.settings = StepConfig(**{name: values[name] for name in general.keys() & values})
-        for name in ("eps", "step_size") if bounded else ():
-            check_eps(name, values.get(name, 0), self.settings.norm)
-        if not isinstance(optimiser, torch.optim.Optimizer) or not {
-            weight for group in optimiser.param_groups for weight in group["params"]
-        } & set(trainable(model)):
-            raise InputError("Trainer needs a torch.optim optimiser of the model's own weights.")
-        self.method, self.optimisers = build_method(parts, values), [optimiser]
+        parts = parse_method(method)
+        values = _step_values(parts, read_method(method, parameters, parameters_of(StepConfig)))
+        self.settings = StepConfig(
+            **{k: v for k, v in values.items() if k in StepConfig.model_fields}
+        )
+        if bounded:
+            check_eps("eps", self.settings.eps, self.settings.norm)
+            check_eps("step_size", self.settings.step_size or 0, self.settings.norm)
+        _require_optimiser_of(model, optimiser)
+
+        self.method = build_method(parts, values)
+        self.optimisers = [optimiser]
         self.model, self._callers = unwrapped(model)  # each of whom brings its own rows
         self.total_steps = None if total_steps is None else count_of("total_steps", total_steps)
         self.size = None if size is None else count_of("size", size)
         self.sample = None if sample is None else checked_samples(sample[0], sample[1], bounded)
-        self.bounded, self.steps_taken, self._start = bounded, 0, dict[str, Any]()
+        self.bounded = bounded
+        self.steps_taken = 0
+        self._start: dict[str, Any] = {}  # what `step` took from its first batch
 
     def set_up(self, sample: Samples, batch_size: int, group: Group = ALONE, **more: Any) -> None:
         """Check that the model, the method and the images fit. `more` are fields of `Setup`."""
@@ -182,7 +206,8 @@ class Trainer:
         for part in self.method.parts:
             with seeded(self.settings.seed, "prepare", part.name), torch.enable_grad():
                 part.prepare(self.setup)
-        if extra := [w for part in self.method.parts for w in part.parameters() if w.requires_grad]:
+        extra = [w for part in self.method.parts for w in part.parameters() if w.requires_grad]
+        if extra:
             self.optimisers[1:] = [optimiser_like(self.optimisers[0], extra)]
         alone = self.setup.network.group.size == 1
         self._loss = self.method.loss if alone else averaged_loss(self.method, self.model, extra)
@@ -192,25 +217,22 @@ class Trainer:
 
         `labels` are class numbers, or a row of probabilities an image.
         """
-        rows_given = (labels := as_tensor(labels, "the labels")).ndim == 2 and labels.shape[1] > 1
-        mixed, labels = (labels, labels.argmax(1)) if rows_given else (None, labels)
+        labels = as_tensor(labels, "the labels")
+        mixed = labels if labels.ndim == 2 and labels.shape[1] > 1 else None
+        labels = labels if mixed is None else mixed.argmax(1)
         batch = checked_samples(images, labels, self.bounded, values=not self._start)
-        device, callers = trainable(self.model)[0].device, self._callers
+        device = trainable(self.model)[0].device
         if not self._start:
-            first = [callers.whole(tensor).cpu().clone() for tensor in batch.to(device)]
-            self._begin(
-                {"batch_size": len(first[1]), "first_batch": None if self.sample else first}
-            )
+            first = [self._callers.whole(tensor).cpu().clone() for tensor in batch.to(device)]
+            kept = None if self.sample else first
+            self._begin({"batch_size": len(first[1]), "first_batch": kept})
         require_classes(batch.labels, self.setup.classes, wait=False)
-        whole = callers.whole if self.setup.network.splits else ALONE.whole
+
+        whole = self._callers.whole if self.setup.network.splits else ALONE.whole
         images, labels = map(whole, batch.to(device))
         rows: Tensor = torch.empty(0).as_subclass(_NoIndices)
         if indices is not None and self.size is not None:
-            rows = torch.as_tensor(indices)
-            outside = rows.is_cpu and ((rows < 0) | (rows >= self.size)).any()
-            if outside or rows.shape != batch.labels.shape or rows.is_floating_point():
-                raise InputError(f"indices must be a whole number below {self.size} an image.")
-            rows = whole(to_device(rows.long(), device))
+            rows = whole(to_device(_checked_indices(indices, batch.labels, self.size), device))
         if mixed is not None:
             if mixed.shape[1] != self.setup.classes:
                 raise InputError(f"A row of labels needs {self.setup.classes} probabilities.")
@@ -220,14 +242,16 @@ class Trainer:
 
     def train_on(self, batch: Batch) -> dict[str, Tensor]:
         """The step itself, for a prepared trainer and a batch that needs no checks."""
-        clean, number, total = batch.images, self.steps_taken, self.total_steps
+        clean = batch.images
         if clean.ndim == 4:
             clean = clean.contiguous(memory_format=self.setup.network.layout)
         step = Step(
             self.setup, clean, batch.labels, clean, batch.indices, self.generator, batch.moves
         )
-        step.number, step.progress = number, min(1, number / total) if total else 1
-        step.lr, step.mixed = float(self.optimisers[0].param_groups[0]["lr"]), batch.mixed
+        step.mixed = batch.mixed
+        step.number = self.steps_taken
+        step.progress = min(1, step.number / self.total_steps) if self.total_steps else 1
+        step.lr = float(self.optimisers[0].param_groups[0]["lr"])
         for own in self.optimisers[1:]:
             own.param_groups[0]["lr"] = step.lr
         # Entering `updating` runs the attack, and `_backward` computes the loss.
@@ -260,7 +284,8 @@ class Trainer:
         return as_floats(images).to(trainable(self.model)[0].dtype)
 
     def _begin(self, start: dict[str, Any]) -> None:
-        if not (sample := start["first_batch"] or self.sample):
+        sample = start["first_batch"] or self.sample
+        if not sample:
             raise InputError("That state was saved by a Trainer with a sample. Give it again.")
         images, labels = sample
         if (images.dtype, trainable(self.model)[0].dtype) != (torch.uint8, torch.float32):
@@ -307,5 +332,6 @@ class Trainer:
             own.load_state_dict(saved)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-        if (drawn := state["generator"].get(self.generator.device.type)) is not None:
+        drawn = state["generator"].get(self.generator.device.type)
+        if drawn is not None:
             self.generator.set_state(drawn.cpu())
