@@ -1,6 +1,6 @@
-"""Train the rows of README.md. What the CSV files have is not run again, and workers can share.
+"""Train the rows of README.md. What validation.csv has is not run again, and workers can share.
 
-Usage: python reports/sd/measure.py validation [LABEL ...], and after the choice: test LABEL ...
+Usage: python reports/sd/measure.py [EPOCHS ...], which leaves out the rows of any other length.
 """
 
 import sys
@@ -18,14 +18,23 @@ sys.path.append(str(HERE.parent / "cifar10"))
 from ledger import Row, recorded  # noqa: E402
 
 RECIPE = {"dataset": "cifar10", "preset": "mini", "attacks": "none"}
+MEMORISED = {"augment": False, "train_size": 3000}  # as TART's paper trains, on fewer images
 ROWS: dict[str, Row] = {
     "at": {},
     "identity": {"method": "at+sd", "sd_form": "identity"},
     "mcr2": {"method": "at+sd", "sd_form": "mcr2"},
-    "at, no augmentation": {"augment": False, "epochs": 10},
-    "at+tart, no augmentation": {"method": "at+tart", "augment": False, "epochs": 10},
+    "at, 3,000 images": MEMORISED,
+    "at+tart, 3,000 images": MEMORISED | {"method": "at+tart"},
 }
-SEEDS = {label: (0,) if "augmentation" in label else (0, 1, 2) for label in ROWS}
+KEYS = [
+    *(
+        {"label": label, "epochs": epochs, "seed": seed}
+        for epochs in (4, 20)
+        for seed in (0, 1, 2)
+        for label in ("at", "identity", "mcr2")
+    ),
+    *({"label": label, "epochs": 30, "seed": 0} for label in ROWS if "images" in label),
+]
 
 
 def class_geometry(features: torch.Tensor, labels: torch.Tensor) -> Row:
@@ -44,9 +53,9 @@ def class_geometry(features: torch.Tensor, labels: torch.Tensor) -> Row:
     }
 
 
-def on_validation(label: str, seed: int) -> Row:
+def on_validation(label: str, epochs: int, seed: int) -> Row:
     """The last checkpoint under the margin attack, and its features on that attack's examples."""
-    run = rn.train(**RECIPE | ROWS[label], seed=seed)
+    run = rn.train(**RECIPE | ROWS[label], epochs=epochs, seed=seed)
     settings = run.settings
     images, labels = split(run.data(), None, settings.val_size, settings.split_seed).validation
     model = run.checkpoint("last")
@@ -62,15 +71,7 @@ def on_validation(label: str, seed: int) -> Row:
     }
 
 
-def on_test(label: str, seed: int) -> Row:
-    """Clean accuracy on every test image, and `fast` on the first 2,000."""
-    run = rn.train(**RECIPE | ROWS[label], seed=seed)
-    accuracy = run.evaluate("fast", "last", eval_size=2000, seed=0).accuracy
-    return {"clean": accuracy["clean_all"], "fast": accuracy["fast"]}
-
-
 if __name__ == "__main__":
-    images, *labels = sys.argv[1:]
-    keys = [{"label": label, "seed": seed} for label in labels or ROWS for seed in SEEDS[label]]
-    keys.sort(key=lambda key: ("augmentation" in key["label"], key["seed"]))
-    recorded(HERE / f"{images}.csv", keys, {"validation": on_validation, "test": on_test}[images])
+    lengths = [int(text) for text in sys.argv[1:]]
+    keys = [key for key in KEYS if not lengths or key["epochs"] in lengths]
+    recorded(HERE / "validation.csv", keys, on_validation)
