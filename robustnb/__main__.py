@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 from . import __version__
 from .benchmark.timing import BenchmarkSettings
-from .data.load import DATASETS
+from .data.standard import DATASETS
 from .evaluation.attacks import ATTACKS
 from .methods.catalogue import PARTS, parse_method
 from .methods.interface import AddOn

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from .runtime.device import to_device
 from .runtime.errors import InputError
@@ -21,13 +22,13 @@ from .runtime.files import reading
 
 # %% ../nbs/lib/samples.ipynb #59609035
 def _on_disk(images: Any) -> bool:
-    return hasattr(images, "subset")
+    return isinstance(images, Dataset) and hasattr(images, "subset")
 
 
 class Samples(NamedTuple):
     """Images and their labels."""
 
-    images: Any  # a tensor, or a stand-in that reads them from disk
+    images: Any  # a tensor, or a torch Dataset that reads them from disk
     labels: Tensor
 
     def take(self, rows: Tensor | slice) -> "Samples":
@@ -68,9 +69,9 @@ def checked_samples(images: Any, labels: Any, bounded: bool, values: bool = True
         raise InputError(f"{len(images)} images need one label each, not {tuple(labels.shape)}.")
     if (values or labels.is_cpu) and ((labels % 1 != 0) | (labels < 0)).any():
         raise InputError("Labels must be whole numbers from 0.")
-    if bounded and images.ndim != 4:
+    if bounded and len(images.shape) != 4:
         raise InputError(f"Images need the shape (N, C, H, W), not {tuple(images.shape)}.")
-    if images.dtype != torch.uint8 and (values or images.is_cpu):
+    if not _on_disk(images) and images.dtype != torch.uint8 and (values or images.is_cpu):
         low, high = images.min().item(), images.max().item()
         if not images.is_floating_point() or (bounded and not -1e-6 <= low <= high <= 1 + 1e-6):
             raise InputError(

@@ -16,7 +16,7 @@ import robustnb as rn
 from robustnb.__main__ import main, parse
 from robustnb.attacks.pgd import eps_text
 from robustnb.benchmark.timing import BenchmarkSettings
-from robustnb.data.load import OFFICIAL
+from robustnb.data.standard import OFFICIAL
 from robustnb.evaluation.attacks import SLOW
 from robustnb.methods import catalogue
 from robustnb.models.networks import NETWORKS

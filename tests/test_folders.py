@@ -68,12 +68,13 @@ def test_a_link_loop_adds_no_picture():
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_pictures_in_both_splits_are_counted(stream):
+def test_pictures_in_both_splits_leave_the_training_set(stream):
     two_classes("root/train"), two_classes("root/test", 3), fill("root/test/dog", 9, 1)
     for file in list(Path("root/test/cat").iterdir()):
         file.rename(file.with_stem(f"copy of {file.stem}"))
-    with pytest.warns(UserWarning, match="5 of the 6 test images are training images"):
-        rn.load_dataset("root", stream=stream)
+    data = rn.load_dataset("root", stream=stream)
+    assert (len(data.train_labels), len(data.test_labels)) == (35, 6)
+    assert data.left_out == ("Left out 5 of 40 training images: the test set has a copy.",)
 
 
 def test_a_pair_of_torch_data_sets_is_matched_by_class_name():
@@ -87,8 +88,11 @@ def test_a_pair_of_torch_data_sets_is_matched_by_class_name():
 
 def test_a_rare_random_transform_is_drawn_afresh():
     two_classes()
-    with pytest.warns(UserWarning, match="reaches the test images"):
-        data = rn.load_dataset(ImageFolder("root", RandomInvert(0.1)), workers=0)
+    augmented = ImageFolder("root", RandomInvert(0.1))
+    for source in (augmented, (ImageFolder("root"), augmented)):
+        with pytest.raises(rn.InputError, match=r"Give a \(train, test\) pair"):
+            rn.load_dataset(source)
+    data = rn.load_dataset((augmented, Subset(ImageFolder("root"), [0, 39])), workers=0)
     first, second = (next(data.train_images.batches([torch.arange(32)], n)) for n in range(2))
     assert not torch.equal(first, second)
 
@@ -106,22 +110,9 @@ def test_a_source_and_a_class_map_go_by_name(trained, digits):
     assert evaluate_checkpoint(**given, class_map="map.csv").result.accuracy["clean"] > 0.9
 
 
-def test_a_run_is_not_tested_on_its_training_images_without_a_word():
-    two_classes()
-    run = tiny(dataset="root", model="mlp", train_size=None, val_size=2)
-    two_classes("grown", 21)
-    for given in ({"dataset": "grown"}, {"split": "all"}):
-        with pytest.warns(UserWarning, match="test images are training images"):
-            evaluate_checkpoint(run_dir=run.path, attacks="none", **given)
-
-
-def test_a_class_that_was_passed_over_and_dark_scans_are_named():
+def test_a_class_that_was_passed_over_is_named():
     two_classes(), fill("root/fox", 2, suffix=".dat")
     with pytest.warns(UserWarning, match="fox has a picture's extension"):
-        rn.load_dataset("root")
-    for file in Path("root").glob("*/*.png"):
-        Image.fromarray(16 * np.array(Image.open(file), np.uint16)).save(file)
-    with pytest.warns(UserWarning, match="nearly black"):
         rn.load_dataset("root")
 
 

@@ -102,10 +102,11 @@ def test_a_limit_on_any_ancestor_cgroup_is_seen(line, folder, limit, used):
 
 
 def test_memory_checks_see_the_job_the_gpu_and_train_size(monkeypatch):
-    images, labels = np.zeros((200, 4, 4), np.uint8), np.arange(200) % 2
-    np.savez("d.npz", x_train=images, y_train=labels, x_test=images[:2], y_test=labels[:2])
-    monkeypatch.setattr(device, "_cgroup_room", lambda: [200 * 40 * 40 * 1.5])
-    given = TINY | {"dataset": "d.npz", "image_size": 40, "model": "mlp"}
+    images = np.random.default_rng(0).integers(256, size=(202, 4, 4), dtype=np.uint8)
+    labels = np.arange(200) % 2
+    np.savez("d.npz", x_train=images[2:], y_train=labels, x_test=images[:2], y_test=labels[:2])
+    given = TINY | {"dataset": rn.load_dataset("d.npz", image_size=40), "model": "mlp"}
+    monkeypatch.setattr(device, "_cgroup_room", lambda: [100 * 40 * 40])
     with pytest.raises(rn.InputError, match="smaller image_size or train_size"):
         build_run(given | {"train_size": None})
     assert build_run(given | {"train_size": 32}).folder.record["data"]["train"] == 32

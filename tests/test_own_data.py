@@ -13,7 +13,7 @@ from helpers import tiny
 from PIL import Image
 
 import robustnb as rn
-from robustnb.data.pictures import decode
+from robustnb.data.pictures import as_seen, open_picture
 from robustnb.plots.evaluations import write_evaluation
 from robustnb.runs.evaluate_checkpoint import evaluate_checkpoint
 
@@ -30,9 +30,9 @@ def save(path, picture=PICTURE, **options):
 
 
 def tree(*folders, count=5):
-    for folder in folders:
+    for mark, folder in enumerate(folders):
         for n in range(count):
-            save(f"root/{folder}/{n}.png", Image.fromarray(NHWC[n]))
+            save(f"root/{folder}/{n}.png", Image.fromarray(NHWC[n] + np.uint8(mark)))
     return "root"
 
 
@@ -54,7 +54,7 @@ def test_every_kind_of_picture_is_what_a_person_sees():
         ),
     ]
     for file, seen in pairs:
-        assert np.array_equal(decode(file).permute(1, 2, 0), np.atleast_3d(seen)), file
+        assert np.array_equal(as_seen(open_picture(file)), seen), file
 
 
 def test_clutter_is_ignored():
@@ -116,16 +116,63 @@ def test_a_run_keeps_its_own_test_split_when_its_data_move():
 
 def test_the_start_of_a_sorted_test_set_is_called_unfair():
     images, labels = np.tile(IMAGES, (4, 1, 1, 1)), np.arange(120) // 40
-    np.savez("sorted.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+    others = RNG.integers(256, size=images.shape, dtype=np.uint8)
+    np.savez("sorted.npz", x_train=others, y_train=labels, x_test=images, y_test=labels)
     with pytest.warns(UserWarning, match="first 30 test images lack whole classes"):
         tiny(dataset="sorted.npz", train_size=None, eval_size=30, epochs=1)
 
 
-def test_a_dataset_of_floats_is_refused(digits):
-    with pytest.raises(rn.InputError, match="uint8"):
-        rn.Dataset(
-            "floats", digits.train_images / 255, digits.train_labels, *digits.test, digits.classes
-        )
+def test_a_dataset_of_normalised_floats_is_refused(digits):
+    images, labels = digits.test_images / 255 - 0.5, digits.test_labels
+    with pytest.raises(rn.InputError, match=r"float32 in \[0, 1\]"):
+        rn.Dataset("floats", images, labels, images, labels, digits.classes)
+
+
+def test_floats_off_the_grid_stay_as_they_are_and_train():
+    images = RNG.random((60, 3, 6, 10), np.float32)
+    np.savez(
+        "floats.npz",
+        x_train=images[:50],
+        y_train=np.arange(50) % 2,
+        x_test=images[50:],
+        y_test=np.arange(10) % 2,
+    )
+    np.savez("more.npz", x=IMAGES, y=LABELS % 2)
+    run = tiny(dataset="floats.npz", train_size=None, val_size=6, extra_data="more.npz")
+    assert np.array_equal(run.data().test_images, images[50:])
+
+
+def test_scans_of_twelve_bits_need_their_white():
+    for n, image in enumerate(IMAGES[:, 0]):
+        scan = np.rint(image * (4095 / 255)).astype(np.uint16)
+        scan[0, 0] = 65535  # a hot pixel
+        save(f"scans/test/{n % 2}/{n:02}.png", Image.fromarray(scan))
+    with pytest.raises(rn.InputError, match="max_value: 4095"):
+        rn.load_dataset("scans")
+    images = rn.load_dataset("scans", max_value=4095).test_images
+    assert np.array_equal(images[:, 0, 1:], IMAGES[:, 0, 1:]) and (images[:, 0, 0, 0] == 255).all()
+
+
+def test_a_white_drawing_keeps_its_shape():
+    drawing = Image.new("RGBA", PICTURE.size, "white")
+    drawing.putalpha(PICTURE.convert("L"))
+    assert np.array_equal(as_seen(drawing).convert("L"), PICTURE.convert("L"))
+
+
+def test_weights_are_not_matched_to_other_names_by_position():
+    np.savez("a.npz", x=IMAGES, y=np.array(["cat", "dog"])[LABELS % 2])
+    np.savez("b.npz", x=255 - IMAGES, y=np.array(["cats", "Dogs"])[LABELS % 2])
+    run = tiny(dataset="a.npz", model="mlp", train_size=None, val_size=2)
+    with pytest.raises(rn.InputError, match="does not know the class 'Dogs'"):
+        evaluate_checkpoint(model="mlp", weights=run.path, dataset="b.npz", attacks="none")
+
+
+def test_the_limits_of_size_and_depth():
+    with pytest.raises(rn.InputError, match=r"image_size .* limit is 4096"):
+        rn.load_dataset(tree("a", "b"), image_size=100_000)
+    Path("root/a", *["x"] * 70).mkdir(parents=True)
+    with pytest.raises(rn.InputError, match="nested over 64 deep"):
+        rn.load_dataset("root")
 
 
 def test_mixed_sizes():
@@ -161,7 +208,7 @@ def test_ambiguous_folders(folders, message):
 
 def test_data_larger_than_memory_are_refused(monkeypatch):
     np.savez("big.npz", x=IMAGES, y=LABELS)
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=3000))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1500))
     for source in (tree("a", "b"), "big.npz"):
         with pytest.raises(rn.InputError, match=r"would take .* GB, and the limit is"):
             rn.load_dataset(source)

@@ -13,7 +13,7 @@ PAPERS_LAYER = re.compile(
     r"|\.models\.(adapter|network|networks|folding|int8|autoencoder))?"
 )
 FLOORS = {"runtime": 0, "samples": 1, "models": 2, "attacks": 3, "geometry": 4, "methods": 5}
-FLOORS |= {"training": 6, "theory": 6, "data": 7, "migrations": 7, "outputs": 7, "evaluation": 8}
+FLOORS |= {"training": 6, "theory": 6, "data": 7, "migrations": 8, "outputs": 8, "evaluation": 8}
 FLOORS |= {"runs": 9, "plots": 10, "studies": 11, "benchmark": 12}
 
 

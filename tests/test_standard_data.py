@@ -9,7 +9,6 @@ import os
 import pickle
 import tarfile
 import threading
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,13 +22,13 @@ from scipy.io import savemat
 from torchvision import datasets
 
 import robustnb as rn
-from robustnb.data.load import OFFICIAL
+from robustnb.data.standard import OFFICIAL
 
 PIXELS = np.random.default_rng(0).integers(256, size=(4, 3, 32, 32), dtype=np.uint8)
 
 
 def write_cifar(root, name):
-    (folder := Path(root, OFFICIAL[name].entries[0])).mkdir(parents=True)
+    (folder := Path(root, *OFFICIAL[name][1])).mkdir(parents=True)
     reference = datasets.CIFAR10 if name == "cifar10" else datasets.CIFAR100
     key = "labels" if name == "cifar10" else "fine_labels"
     for shift, (file, _) in enumerate(reference.train_list + reference.test_list):
@@ -97,16 +96,7 @@ def test_a_cifar_file_cannot_run_code():
     assert not Path("ran").exists()
 
 
-def test_addresses_and_checksums_are_torchvisions():
-    assert OFFICIAL["cifar10"].downloads == {datasets.CIFAR10.url: datasets.CIFAR10.tgz_md5}
-    assert OFFICIAL["cifar100"].downloads == {datasets.CIFAR100.url: datasets.CIFAR100.tgz_md5}
-    splits = [datasets.SVHN.split_list[split] for split in ("train", "test")]
-    assert OFFICIAL["svhn"].downloads == {address: md5 for address, _, md5 in splits}
-
-
 def test_mnist_is_read_as_torchvision_reads_it():
-    theirs = {datasets.MNIST.mirrors[0] + file: md5 for file, md5 in datasets.MNIST.resources}
-    assert OFFICIAL["mnist"].downloads == theirs
     Path("MNIST/raw").mkdir(parents=True)
     for split, pixels in (("train", PIXELS[:, 0]), ("t10k", PIXELS[:, 1])):
         for kind, array in (("images-idx3", pixels), ("labels-idx1", np.uint8([2, 0, 1, 1]))):
@@ -138,16 +128,14 @@ def test_a_download_is_checked_and_then_kept(monkeypatch, tmp_path):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=archive.parent)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        downloads = {
-            f"http://127.0.0.1:{server.server_port}/cifar.tar.gz": hashlib.md5(whole).hexdigest()
-        }
-        monkeypatch.setitem(
-            OFFICIAL, "cifar100", replace(OFFICIAL["cifar100"], downloads=downloads)
-        )
+        address = f"http://127.0.0.1:{server.server_port}/cifar.tar.gz"
+        monkeypatch.setattr(datasets.CIFAR100, "url", address)
+        monkeypatch.setattr(datasets.CIFAR100, "tgz_md5", hashlib.md5(whole).hexdigest())
+        monkeypatch.setattr(datasets.cifar, "check_integrity", lambda file, _: Path(file).exists())
         monkeypatch.setenv("ROBUSTNB_OFFLINE", "0")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         archive.write_bytes(whole[:1000])
-        with pytest.raises(rn.InputError, match=r"cifar\.tar\.gz"):
+        with pytest.raises(rn.InputError, match="download of cifar100"):
             rn.load_dataset("cifar100", "new")
         assert not list(Path("new").iterdir())
         archive.write_bytes(whole)

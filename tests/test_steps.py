@@ -14,7 +14,7 @@ from tiny import net
 
 import robustnb as rn
 from robustnb.data.batches import BatchLoader
-from robustnb.data.dataset import split
+from robustnb.data.splits import split
 
 EXPECTED = json.loads((ROOT / "tests/stored/steps.json").read_text())
 OPTIONS = {

@@ -4,15 +4,18 @@ import json
 import zipfile
 from pathlib import Path
 
+import numpy as np
+import own_data
 import pandas as pd
 import pytest
 import torch
-from helpers import ROOT, contents
+from helpers import ROOT, contents, weights
 from record import flat
 from tiny import Pairing
 
 import robustnb as rn
 from robustnb.plots.pages import write_run_report
+from robustnb.runs.evaluate_checkpoint import evaluate_checkpoint
 from robustnb.studies.report import study_figures
 
 ARCHIVES = {path.stem: zipfile.ZipFile(path) for path in ROOT.glob("tests/stored/*.zip")}
@@ -96,3 +99,36 @@ def test_a_study_opens_whole(archive, case):
     assert study.sweeps == ("sweep" in case["command"])
     assert bool(study.curves()) == ("curve" in case["command"])
     assert study_figures(study) and contents(".") == before
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", own_data.COMMANDS)
+def test_a_run_on_a_users_data_keeps_its_images_but_for_those_that_leaked(name):
+    zipfile.ZipFile(ROOT / "tests/stored/own_data/c849dad.zip").extractall()
+    for file in Path("runs").glob("*/config.json"):
+        file.write_text(file.read_text().replace("/project", str(Path.cwd())))
+    own_data.write_data()
+    then = json.loads(Path("runs/expected.json").read_text())[name]
+    given = {"dataset": own_data.source("pair")} if "pair" in name else {}
+
+    run = rn.load_run(f"runs/{name}", **given)
+    fair = [image for image in then["test"] if image not in then["trained"]]
+    leaked = name in ("copies", "overlap", "extra", "folder", "streamed folder")
+    assert (len(fair) < len(then["test"])) == leaked
+    assert own_data.checksums(run.data().test_images) == fair
+    assert len(run.evaluate().labels) == len(fair)
+    assert run.results["evaluation"]["best"]["samples"]["clean"] == len(then["test"])
+
+    resumed = rn.load_run(f"runs/{name}, stopped", **given).resume()
+    torch.testing.assert_close(weights(resumed.path), weights(run.path), atol=1e-4, rtol=0)
+    assert resumed.results["evaluation"]["best"]["samples"]["clean"] == len(fair)
+    assert bool(resumed.results["left_out"]) == leaked
+
+
+def test_data_that_have_grown_are_not_dealt_again_for_a_run_that_recorded_no_images():
+    zipfile.ZipFile(ROOT / "tests/stored/own_data/c849dad.zip").extractall()
+    file = Path("runs/floats/config.json")
+    file.write_text(file.read_text().replace("/project", str(Path.cwd())))
+    np.savez("floats.npz", x=own_data.IMAGES[1:] / 256, y=own_data.LABELS[1:])
+    with pytest.raises(rn.InputError, match="did not record its training images"):
+        evaluate_checkpoint(run_dir="runs/floats", dataset="floats.npz")

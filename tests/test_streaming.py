@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import interrupted, same_weights, tiny
+from helpers import interrupted, python, same_weights, tiny
 from PIL import Image
 from torchvision import datasets, transforms
 
@@ -62,10 +62,73 @@ def test_a_centre_crop_is_torchvisions():
     assert pairs[0] == pairs[1] and ours.classes == theirs.classes
 
 
-def test_an_unreadable_picture_is_named_and_the_run_goes_on():
-    photographs()[7].write_bytes(b"")
-    with pytest.warns(UserWarning, match=r"p07\.png.*black image"):
-        assert len(tiny(**SMALL, dataset="photos", stream=True, workers=1).history) == 2
+def test_unreadable_pictures_are_all_named_before_training_starts():
+    files = photographs()
+    files[7].write_bytes(b"")
+    files[40].write_bytes(files[40].read_bytes()[:200])
+    with pytest.raises(rn.InputError, match=r"(?s)p07\.png.*p40\.png"):
+        tiny(**SMALL, dataset="photos", stream=True, workers=1, run_dir="run")
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("form", ["photos", "arrays.npz"])
+@pytest.mark.parametrize("steps", [{}, {"crop": "center", "interpolation": "bicubic"}])
+def test_streaming_gives_the_images_that_memory_does(form, steps):
+    files = photographs(70)
+    for file in files[:-1]:  # the only one in colour comes last
+        Image.open(file).convert("L").save(file)
+    arrays = np.random.default_rng(0).integers(256, size=(40, 3, 13, 21), dtype=np.uint8)
+    np.savez("arrays.npz", x=arrays, y=np.arange(40) % 2)
+    held, streamed = (rn.load_dataset(form, image_size=8, stream=s, **steps) for s in (False, True))
+    assert isinstance(streamed.train_images, torch.utils.data.Dataset) and held.shape[0] == 3
+    assert torch.equal(streamed.whole.images[:], held.whole.images)
+
+
+def test_only_new_and_changed_files_are_indexed_again(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", "cache")
+    files = photographs(110)
+    options = {"image_size": 8, "stream": True, "workers": 0}
+    first, opened, open_picture = rn.load_dataset("photos", **options).fingerprint, [], Image.open
+    monkeypatch.setattr(Image, "open", lambda file: opened.append(file) or open_picture(file))
+    assert rn.load_dataset("photos", **options).fingerprint == first and not opened
+
+    times = files[5].stat()
+    files[5].write_bytes(files[9].read_bytes())
+    os.utime(files[5], ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert rn.load_dataset("photos", **options).fingerprint != first
+    assert opened == [str(files[5].absolute())]
+
+
+SPAWNING = """
+import multiprocessing, robustnb as rn
+from torchvision import datasets, transforms
+
+multiprocessing.set_start_method("spawn", force=True)
+small = transforms.Compose([transforms.Resize((8, 8)), lambda picture: picture])
+flipped = transforms.Compose([small, transforms.RandomHorizontalFlip()])
+pair = datasets.ImageFolder("photos", flipped), datasets.ImageFolder("others", small)
+given = dict(model="mlp", epochs=1, val_size=6, batch_size=8, attacks="none", precision="fp32")
+if __name__ == "__main__":
+    rn.train(dataset=pair, **given)
+    try:
+        rn.train(dataset=pair, workers=1, seed=1, **given)
+    except rn.InputError as error:
+        print(error)
+    for workers in (None, 1):
+        cropped = dict(image_size=8, crop="random", workers=workers, run_dir=f"by {workers}")
+        rn.train(dataset="photos", **cropped, **given)
+"""
+
+
+def test_workers_that_are_spawned():
+    files = photographs()
+    for file in files[:4]:
+        Path("others", file.parent.name).mkdir(parents=True, exist_ok=True)
+        file.rename(Path("others", file.parent.name, file.name))
+    Path("script.py").write_text(SPAWNING)
+    done = python("script.py")
+    assert done.returncode == 0, done.stderr
+    assert "Set workers=0" in done.stdout and same_weights("by None", "by 1")
 
 
 def test_a_torch_dataset_trains_as_its_tensors_do(digits):
@@ -111,7 +174,7 @@ def test_a_table_as_people_save_it(form):
         ("file,label\np00,a\np99,b", "Line 3 .* no picture 'p99'"),
         ("file,label\np00,a\np01,", "Line 3 .* no label"),
         ("file,label\np00,a\np00,b", "one label"),
-        ("file,label\np00,a\np01,A", "Spell each class one way"),
+        ("file,label\np00,cat\np01,Cat", "Spell each class one way"),
         ("file,colour,size\np00,a,b\np01,b,a", "which column"),
     ],
 )

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from ledger import Row
 
 import robustnb as rn
-from robustnb.data.dataset import split
+from robustnb.data.splits import split
 from robustnb.plots.pages import machine_text
 from robustnb.runtime.randomness import make_generator
 from robustnb.samples import Samples

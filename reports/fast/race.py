@@ -13,7 +13,7 @@ import torch
 from plain import train_plainly
 
 import robustnb as rn
-from robustnb.data.dataset import split
+from robustnb.data.splits import split
 from robustnb.models.build import build_model
 from robustnb.outputs import fill_in
 from robustnb.plots.pages import markdown_table, write_csv, write_figures

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import robustnb as rn
-from robustnb.data.dataset import split
+from robustnb.data.splits import split
 from robustnb.geometry.gram import unit_rows
 from robustnb.plots.pages import machine_text
 

@@ -14,7 +14,7 @@ from torch import Tensor
 import robustnb as rn
 from robustnb.attacks.objectives import cross_entropy
 from robustnb.attacks.pgd import Attack, pgd
-from robustnb.data.dataset import split
+from robustnb.data.splits import split
 from robustnb.geometry.estimators import cached_autoencoder
 from robustnb.geometry.tangent import Bases, jacobian_basis, principal_basis
 from robustnb.methods.tart import upper_half

@@ -11,28 +11,31 @@ import struct
 import warnings
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from .arrays import entries
 from .dataset import Dataset
-from .load import load_dataset, warn_of_shared_images
-from .preprocessing import Preprocessing
+from .index import class_numbers
+from .load import load_dataset
+from .pixels import content_hashes
+from .preprocessing import COLUMNS, Reading
 from ..runtime.errors import InputError
-from ..runtime.files import fingerprint, reading
+from ..runtime.files import file_stamp, fingerprint, reading, recall, remember
 from ..samples import Samples
 
 # %% ../../nbs/lib/data/extra.ipynb #2a4e4453
 def _mapped(path: Path, key: str) -> NDArray[Any] | None:
     with zipfile.ZipFile(path) as archive, path.open("rb") as file:
-        if (entry := archive.getinfo(f"{key}.npy")).compress_type != zipfile.ZIP_STORED:
+        entry = archive.getinfo(f"{key}.npy")
+        if entry.compress_type != zipfile.ZIP_STORED:
             return None
         file.seek(entry.header_offset + 26)  # the lengths of its name and its notes
         file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)
@@ -43,33 +46,12 @@ def _mapped(path: Path, key: str) -> NDArray[Any] | None:
         return np.memmap(path, kind, "r", file.tell(), shape) if plain else None
 
 
-@dataclass(frozen=True)
-class Extra:
-    """Images as (N, C, H, W), whose labels index `numbers`, the run's own class numbers."""
-
-    images: Any
-    labels: Any
-    numbers: Tensor
-
-    def take(self, rows: Tensor) -> Samples:
-        """The samples at `rows`, in memory."""
-        images = self.images[rows.numpy() if isinstance(self.images, np.ndarray) else rows]
-        labels = torch.as_tensor(np.asarray(self.labels[rows.numpy()], np.int64))
-        return Samples(torch.as_tensor(images), self.numbers[labels])
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Changes with the number of images, and with any of 256 evenly spaced ones."""
-        count = len(self.labels)
-        return fingerprint(count, *self.take(torch.arange(0, count, count // 256 + 1)))
-
-
-def _in_place(path: Path, shape: Sequence[int]) -> tuple[NDArray[Any], NDArray[Any]] | None:
+def _mapped_arrays(path: Path, shape: Sequence[int]) -> tuple[NDArray[Any], NDArray[Any]] | None:
     with reading(path), np.load(path) as archive:
-        if len(found := entries(archive.files, path)) > 1 or "classes" in archive:
+        keys, *other_splits = entries(archive.files, path).values()
+        if other_splits or "classes" in archive:
             return None
-        (keys,) = found.values()
-        images, labels = (_mapped(path, keys[role]) for role in ("images", "labels"))
+        images, labels = _mapped(path, keys["images"]), _mapped(path, keys["labels"])
     if images is None or labels is None or images.dtype != np.uint8 or images.ndim != 4:
         return None
     images = images if images.shape[1:] == tuple(shape) else images.transpose(0, 3, 1, 2)
@@ -77,28 +59,75 @@ def _in_place(path: Path, shape: Sequence[int]) -> tuple[NDArray[Any], NDArray[A
     return (images, labels) if fits else None
 
 
-def read_extra(path: str, data: Dataset, frame: Preprocessing) -> Extra:
+def _hashes_of_mapped(path: Path, images: NDArray[Any]) -> NDArray[np.int64]:
+    key = ("extra", file_stamp(path), images.shape, content_hashes)
+    hashes = recall(key).get("hashes")
+    if hashes is None:
+        hashes = content_hashes(images.view(np.ndarray))
+        if len(hashes) >= 10_000:
+            remember(key, hashes=hashes)
+    return hashes
+
+# %% ../../nbs/lib/data/extra.ipynb #9bff5dfa
+@dataclass(frozen=True)
+class Extra:
+    """Some `rows` of images (N, C, H, W). Their labels index `numbers`, the run's own."""
+
+    images: Any
+    labels: NDArray[Any]
+    numbers: Tensor
+    hashes: NDArray[np.int64]
+    rows: Tensor
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, places: Tensor) -> Samples:
+        """Some of the samples, in memory."""
+        rows = self.rows[places]
+        images = self.images[rows.numpy() if isinstance(self.images, np.ndarray) else rows]
+        labels = self.labels[rows.numpy()].astype(np.int64)
+        return Samples(torch.as_tensor(images), self.numbers[torch.from_numpy(labels)])
+
+    def without(self, hashes: ArrayLike) -> "Extra":
+        """Those that are none of these images."""
+        stays = ~pd.Index(self.hashes).isin(hashes)
+        return replace(self, rows=torch.from_numpy(np.flatnonzero(stays)))
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with any image or label."""
+        is_mapped = isinstance(self.images, np.ndarray)
+        images = torch.from_numpy(self.hashes) if is_mapped else self.images
+        return fingerprint(images, torch.tensor(self.labels), self.numbers, self.rows)
+
+
+def read_extra(path: str, data: Dataset, options: Reading) -> Extra:
     """Extra images for `data`. Their classes are matched by name, or else are its class numbers."""
-    shape, file = data.train_images.shape[1:], Path(path)
-    if found := file.suffix.lower() == ".npz" and _in_place(file, shape):
-        (images, labels), low, high = found, int(found[1].min()), int(found[1].max())
-        if low < 0 or high > 100_000:
-            raise InputError(f"{path} has the label {low if low < 0 else high}.")
-        names = {number: str(number) for number in range(low, high + 1)}
+    file = Path(path)
+    mapped = _mapped_arrays(file, data.shape) if file.suffix.lower() == ".npz" else None
+    if mapped:
+        images, labels = mapped
+        if labels.min() < 0 or labels.max() > 100_000:
+            raise InputError(f"{path} has labels from {labels.min()} to {labels.max()}.")
+        present = np.flatnonzero(np.bincount(labels.astype(np.int64))).tolist()
+        names, hashes = list(map(str, present)), _hashes_of_mapped(file, images)
     else:
-        resized = frame if frame.image_size else frame.changed(image_size=f"{shape[1]}x{shape[2]}")
-        with warnings.catch_warnings(action="ignore"):  # its own split is of no account
-            other = load_dataset(
-                file, **{**dict(resized), "crop": frame.crop.replace("random", "center")}
-            )
-        (images, tensor), names = other.whole, dict(enumerate(other.classes))
-        if images.shape[1:] != shape:
-            raise InputError(f"{path} has images of {(*images.shape[1:],)}, not {(*shape,)}.")
-        labels = tensor.numpy()
-        warn_of_shared_images(images, data.test_images, "extra")
-    by_name = {*names.values()} <= {*data.classes}
-    known = data.classes if by_name else [*map(str, range(len(data.classes)))]
-    for name in (name for name in names.values() if name not in known):
-        raise InputError(f"{path} has the class {name!r}, which {data.name} does not.")
-    numbers = [known.index(names[n]) if n in names else 0 for n in range(max(names) + 1)]
-    return Extra(images, labels, torch.tensor(numbers))
+        size = options.image_size or "x".join(map(str, data.shape[1:]))
+        crop = options.crop.replace("random", "center")
+        steps: Any = dict(options) | dict.fromkeys(COLUMNS) | {"image_size": size, "crop": crop}
+        with warnings.catch_warnings(action="ignore"):  # of a split that is of no account
+            other = load_dataset(file, **steps)
+        if other.shape != data.shape:
+            raise InputError(f"{path} has images of {(*other.shape,)}, not {(*data.shape,)}.")
+        images, labels = other.whole.images, other.whole.labels.numpy()
+        present, names = list(range(len(other.classes))), other.classes
+        hashes = np.concatenate([other.rows_in(s).hash for s in ("test", "validation", "train")])
+
+    are_numbers = all(map(str.isdecimal, names)) and not set(names) <= set(data.classes)
+    known = list(map(str, range(len(data.classes)))) if are_numbers else data.classes
+    numbers = torch.zeros(present[-1] + 1, dtype=torch.int64)
+    numbers[present] = torch.tensor(
+        class_numbers(names, known, f"{path} is for {data.name}, which")
+    )
+    return Extra(images, labels, numbers, hashes, torch.arange(len(labels)))

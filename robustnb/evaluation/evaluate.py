@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..attacks.pgd import EPS_HELP, AnyNorm, Threat
-from ..data.load import usual_eps
+from ..data.standard import usual_eps
 from robustnb.evaluation.attacks import (
     ATTACKS_HELP,
     SLOW,

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from .adapter import copied, frozen, moved, unpacked
+from .provenance import NOTE
 from ..runtime.errors import InputError, require_package
 from ..runtime.files import replacing, require_writable
 
@@ -74,14 +75,16 @@ def _require_free(path: Path, mark: str) -> None:
     )
 
 
-def _save_weights(weights: Mapping[str, Tensor], file: Path, mark: str) -> None:
+def _save_weights(weights: Mapping[str, Tensor], file: Path, mark: str, note: str) -> None:
     tensors = {key: tensor.contiguous().clone() for key, tensor in weights.items()}
     if file.suffix.lower() == ".safetensors":  # whose own writer ignores the umask
-        file.write_bytes(safetensors.torch.save(tensors, {"origin": mark}))
+        file.write_bytes(safetensors.torch.save(tensors, {"origin": f"{mark} {note}"}))
         return
     torch.save(tensors, file)
     with zipfile.ZipFile(file, "a") as archive:
         archive.comment = mark.encode()
+        folder = archive.namelist()[0].partition("/")[0]  # torch.load wants every entry in one
+        archive.writestr(f"{folder}/{NOTE}", note)
 
 
 def export(
@@ -91,8 +94,9 @@ def export(
     weights: Mapping[str, Tensor] | None,
     owner: str,
     overwrite: bool = False,
+    note: str = "",
 ) -> Path:
-    """Save `model`, which takes (C, H, W) images, or else the `weights`, for the run `owner`."""
+    """Save `model`, which takes (C, H, W) images, or else the `weights` with their `note`."""
     path = Path(path).expanduser()
     suffix = path.suffix.lower()
     if suffix not in (".pt", ".pth", *([".safetensors"] if weights else [".pt2", ".onnx"])):
@@ -107,7 +111,7 @@ def export(
 
     save: Callable[[Path], object]
     if weights:
-        save = partial(_save_weights, weights, mark=mark)
+        save = partial(_save_weights, weights, mark=mark, note=note)
     elif suffix == ".onnx":
         require_package("onnxscript", "ONNX")
         names: Any = {"input_names": ["images"], "output_names": ["logits"], "verbose": False}

@@ -20,8 +20,9 @@ from .build import build_model, model_name, robustbench_family
 from .network import find_head
 from .networks import Normalise
 from .pretrained import is_pretrained, preprocessing, published_classes
+from .provenance import attach, noted_in
 from .robustbench import their_key, usual_statistics
-from .weights import classes_beside, fit_weights, matched, read_weights
+from .weights import classes_beside, fit_weights, matched, read_weights, weights_file
 from ..runtime.errors import InputError
 from ..runtime.files import read_json
 from ..runtime.options import Parameter, comma_list, count_of
@@ -59,9 +60,7 @@ def _alias(model: Any) -> Callable[[str], str]:
     return partial(their_key, family) if (family := robustbench_family(model)) else str
 
 
-def count_outputs(
-    model: Any, weights: str | Path | None, images: Tensor | None = None
-) -> int | None:
+def count_outputs(model: Any, weights: str | Path | None, images: Any = None) -> int | None:
     """How many logits a model has before it is told of any data, if that can be known."""
     if classes := classes_beside(weights):
         return len(classes)
@@ -83,7 +82,7 @@ def count_outputs(
 # %% ../../nbs/lib/models/load.ipynb #10f988a5
 def prepare_model(
     model: str | nn.Module,
-    images: Tensor,
+    images: Any,  # a tensor, or images on disk
     classes: int | None,
     weights: str | None = None,
     mean: str | None = None,
@@ -122,6 +121,7 @@ def prepare_model(
         given = matched(target, tensors, alias).get(f"{head}.weight")
         fresh = [f"{head}.weight", f"{head}.bias"] * (given is not None and len(given) != classes)
     fit_weights(target, tensors, weights, fresh, alias)
+    attach(whole, noted_in(weights_file(weights)[0]))
     if fresh:
         log(f"The last layer in {weights} has another number of classes, so it starts afresh.")
     return whole

@@ -180,12 +180,12 @@ def plain_network(name: str, images: Tensor, classes: int) -> nn.Module:
         act = nn.SiLU if name.endswith("silu") else nn.ReLU
         make = partial(wide_resnet, depth=depth, width=width, act=act)
 
-    if images.ndim != 4:
+    if len(images.shape) != 4:
         if name != "mlp":
             raise InputError(f"{name} needs images, and these samples are vectors. Use mlp.")
         return make(images.shape[1:], classes)
 
-    most = min(2000, 2**25 // images.shape[1:].numel() + 1)
+    most = min(2000, 2**25 // images[0].numel() + 1)
     pixels = as_floats(images[:: len(images) // most + 1]).transpose(0, 1).flatten(1)
     normalise = Normalise(pixels.mean(1), pixels.std(1).clamp_min(0.01))
     network = nn.Sequential(normalise, *make(images.shape[1:], classes))

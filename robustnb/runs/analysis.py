@@ -16,7 +16,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..data.dataset import stratified_order
+from ..data.splits import stratified_order
 from ..geometry.estimators import cached_autoencoder, default_dim, estimate_spaces
 from ..geometry.features import Snapshot, snapshot
 from ..geometry.tangent import TangentSpaces
@@ -143,7 +143,7 @@ def runs_to_analyse(
         if run.threat != runs[0].threat:
             raise InputError(f"{runs[0].path} and {run.path} are evaluated at different epsilons.")
     for run in runs:
-        run.known_data = runs[0].data(data_dir)
+        run.known_data = runs[0].data_as_read(data_dir)
     methods, folders = Counter(r.settings.method for r in runs), Counter(r.path.name for r in runs)
 
     def label(run: Run) -> str:

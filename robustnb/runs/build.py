@@ -8,7 +8,6 @@ __all__ = ['Job', 'build_run', 'on_this_machine', 'check_config']
 # %% ../../nbs/lib/runs/build.ipynb #52917ee1
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import copy_context
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,21 +16,21 @@ import torch
 from torch import nn
 
 from ..attacks.pgd import check_eps
-from ..data.classes import in_classes, mapped
-from ..data.dataset import Dataset, Split, split
-from ..data.extra import Extra, read_extra
+from ..data.classes import apply_class_map, remap_labels
+from ..data.dataset import Dataset, with_splits_apart
 from ..data.load import load_dataset
-from ..data.preprocessing import TRAIN_SIZE, preprocessing_in
+from ..data.preprocessing import reading_in
 from ..evaluation.attacks import attack_names, check_attacks
 from ..evaluation.sanity import warn_of_absent_classes
 from ..methods.catalogue import BUILT_IN, parse_method
-from ..migrations import RUN_FORMAT, earlier_fingerprints
+from ..migrations import RUN_FORMAT, earlier_data, earlier_fingerprints
 from ..models.adapter import train_mode
 from ..models.int8 import has_int8
 from ..models.load import count_outputs, prepare_model
+from ..models.provenance import Hashes, carried_by, union
 from ..models.weights import classes_beside
 from .config import Config
-from .folder import RunFolder
+from .folder import RunFolder, read_seen
 from robustnb.runs.identity import (
     PRECISIONS,
     Record,
@@ -44,6 +43,8 @@ from .placing import Planned, place_run
 from .presets import resolve
 from .recipes import Names
 from .request import Request, read_request
+from .run import seen_by
+from .selection import Selection, select
 from .training import Training
 from ..runtime.device import machine, pick_device, pick_precision
 from ..runtime.errors import InputError, recorded_warnings, require_package
@@ -58,7 +59,8 @@ class Job:
 
     training: Training
     folder: RunFolder
-    data: Dataset
+    data: Dataset  # as it was read
+    seen: Hashes  # the images that the run and its ancestors train on
     architecture: nn.Module | None  # the model, if it was given as an object
     remarks: list[str]  # where the run is not quite what the call says
 
@@ -88,48 +90,46 @@ def build_run(
     check_config(config, data)
 
     data = _in_the_models_classes(data, config, request)
-    splits = split(data, config.data.train_size, config.data.val_size, config.data.split_seed)
-    with recorded_warnings() as warned:
-        path = config.data.extra_data
-        extra = read_extra(path, data, config.preprocessing) if path else None
-
     model = _load_model(config, request, data)
     group.broadcast([tensor.data for tensor in (*model.parameters(), *model.buffers())])
+    with recorded_warnings() as warned:
+        selection = _select(data, config, request, model)
+
     optimiser = _users_optimiser(request, model)
     if optimiser and not request.stored:
         config = config.changed(lr=float(optimiser.param_groups[0]["lr"]) or config.optimisation.lr)
 
-    record, unhashable = _describe(config, request, data, splits, extra, model)
+    record, unhashable = _describe(config, request, data, selection, model)
     record["warnings"] = [*data.warnings, *warned]
     record["hardware"]["processes"] = group.size
     folder, of_the_folder = group.on_rank_zero(lambda: place_run(request, record, planned))
 
     config = _with_its_precisions(config, folder.record)
     with seeded("checks"):
-        training = Training(config, model, data, splits, extra, optimiser, group)
-    warn_of_absent_classes(data.test_labels, config.evaluation.eval_size, "eval_size")
+        training = Training(config, model, data, selection.split, selection.extra, optimiser, group)
+    warn_of_absent_classes(selection.data.test_labels, config.evaluation.eval_size, "eval_size")
     remarks = [
         *request.remarks,
         *of_the_folder,
         *unhashable,
         *_precision_remarks(training, folder.record),
     ]
-    return Job(training, folder, data, request.model, remarks)
+    return Job(training, folder, data, selection.seen, request.model, remarks)
 
 # %% ../../nbs/lib/runs/build.ipynb #cd92cd6d
 def _load_data(request: Request, read: Callable[..., Dataset]) -> Dataset:
     settings = request.settings
     source = settings.get("dataset", "digits") if request.dataset is None else request.dataset
-    if isinstance(source, Dataset):
-        data = source
-    else:
-        context = copy_context()  # the readers check that a copy of train_size images fits too
-        context.run(TRAIN_SIZE.set, settings.get("train_size"))
-        source = tuple(source) if isinstance(source, list) else source  # which `read` can remember
-        seed = settings.get("split_seed", 0)
-        data = context.run(
-            read, source, settings.get("data_dir"), seed=seed, **preprocessing_in(settings)
-        )
+    source = tuple(source) if isinstance(source, list) else source  # which `read` can remember
+    data_dir, options = settings.get("data_dir"), reading_in(settings)
+
+    data = (
+        earlier_data(request.stored.record, source, data_dir, options) if request.stored else None
+    )
+    if data is None and isinstance(source, Dataset):
+        data = with_splits_apart(source)
+    elif data is None:
+        data = read(source, data_dir, seed=settings.get("split_seed", 0), **options)
     if not len(data.train_labels):
         raise InputError(f"{data.name} has only a test set, so there is nothing to train on.")
     return data
@@ -139,15 +139,23 @@ def _in_the_models_classes(data: Dataset, config: Config, request: Request) -> D
     """`data`, with its labels numbered as a stored run or trained weights number them."""
     stored = request.stored.record["data"]["classes"] if request.stored else []
     if "class_map" not in request.given and set(data.classes) <= set(stored):
-        return in_classes(data, stored)
+        return remap_labels(data, stored)
 
     network = config.network
     if config.data.class_map:
         model = network.model if request.model is None else request.model
         outputs = count_outputs(model, network.weights, data.test_images)
-        return mapped(data, config.data.class_map, outputs)
+        return apply_class_map(data, config.data.class_map, outputs)
     known = classes_beside(network.weights) or []
-    return in_classes(data, known) if set(known) == set(data.classes) else data
+    return remap_labels(data, known) if set(known) == set(data.classes) else data
+
+
+def _select(data: Dataset, config: Config, request: Request, model: nn.Module) -> Selection:
+    stored = request.stored
+    inherited = read_seen(stored.path, stored.record) if stored else union()
+    if not len(inherited):
+        inherited = union(carried_by(model), seen_by(config.network.weights, data))
+    return select(data, config, inherited, stored.record["data"]["keep_apart"] if stored else True)
 
 # %% ../../nbs/lib/runs/build.ipynb #46f4ddda
 def _int8_pays(config: Config, device: torch.device) -> bool:
@@ -213,7 +221,7 @@ def check_config(config: Config, data: Dataset) -> None:
 
 
 def _check_against_the_data(config: Config, data: Dataset) -> None:
-    shape, norm, augmentation = data.test_images.shape[1:], config.step.norm, config.augmentation
+    shape, norm, augmentation = data.shape, config.step.norm, config.augmentation
     if data.bounded:
         for name in ("eps", "step_size", "eval_eps"):
             check_eps(name, config.flat()[name], norm)
@@ -259,15 +267,14 @@ def _describe(
     config: Config,
     request: Request,
     data: Dataset,
-    splits: Split,
-    extra: Extra | None,
+    selection: Selection,
     model: nn.Module,
 ) -> tuple[Record, list[str]]:
     """The run's record, and a remark for anything in it that cannot be hashed."""
     code = hash_code(config, model, request.optimiser)
-    fingerprints = input_fingerprints(config, data, extra, model)
+    fingerprints = input_fingerprints(config, data, selection, model)
     if request.stored:
-        fingerprints |= earlier_fingerprints(request.stored.record, model)
+        fingerprints |= earlier_fingerprints(request.stored.record, data, selection.extra, model)
     own_parts = [part for part in parse_method(config.method) if part not in BUILT_IN]
 
     record: Record = {
@@ -283,13 +290,15 @@ def _describe(
         "data": {
             "name": data.name,
             "classes": data.classes,
-            "shape": list(data.train_images.shape[1:]),
+            "shape": list(data.shape),
             "bounded": data.bounded,
-            "train": len(splits.train.labels),
-            "validation": len(splits.validation.labels),
-            "test": len(data.test_labels[: config.evaluation.eval_size]),
-            **({"extra": len(extra.labels)} if extra else {}),
+            "train": len(selection.split.rows),
+            "validation": len(selection.split.validation.labels),
+            "test": len(selection.data.test_labels[: config.evaluation.eval_size]),
+            **({"extra": len(selection.extra)} if selection.extra else {}),
+            "keep_apart": True,
         },
+        "left_out": selection.left_out,
         "fingerprints": fingerprints,
         "code": [{"from_step": 0, "commit": git_commit(), "hashes": code.hashes}],
         **machine(torch.device(config.system.device)),

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from ..data.classes import CLASS_MAP_HELP
-from ..data.preprocessing import Preprocessing
+from ..data.preprocessing import Reading
 from ..evaluation.attacks import ATTACKS_HELP, attack_names
 from ..methods.catalogue import PARTS, method_options, read_method
 from ..models.build import MODEL_HELP, model_name
@@ -138,7 +138,7 @@ class Config(Options):
         "auto", "Whose schedule the paper preset follows."
     )
     data: DataConfig
-    preprocessing: Preprocessing
+    preprocessing: Reading
     augmentation: AugmentationConfig
     network: NetworkConfig
     step: StepConfig

@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['State', 'DamagedRunError', 'ForeignFileError', 'RunInUseError', 'read_record', 'read_results', 'read_history',
-           'checkpoint_file', 'RunFolder']
+           'read_seen', 'checkpoint_file', 'RunFolder']
 
 # %% ../../nbs/lib/runs/folder.ipynb #c82cc08d
 import math
 import zipfile
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ import torch
 from filelock import Timeout
 
 from ..migrations import migrate_history, migrate_record, migrate_results, migrate_state
+from ..models.provenance import Hashes, as_note, noted_in, union
 from .identity import Record
 from ..runtime.errors import InputError
 from robustnb.runtime.files import (
@@ -102,6 +103,17 @@ def read_history(path: Path, record: Record) -> pd.DataFrame:
     return history
 
 
+def read_seen(path: Path, record: Record) -> Hashes:
+    """The hashes of what it and its ancestors trained on. Empty if no file has them."""
+    file = path / "trained_on.safetensors"
+    try:
+        owner, hashes = checksum_and_owner(file)[1], read_tensors(file)["hashes"]
+    except InputError:
+        return noted_in(path / "last.safetensors")
+    ForeignFileError.check(file, owner, record)
+    return union(hashes)
+
+
 def checkpoint_file(path: Path, record: Record, which: str) -> Path:
     """The file of its `best` or `last` weights."""
     file = path / f"{which}.safetensors"
@@ -110,7 +122,7 @@ def checkpoint_file(path: Path, record: Record, which: str) -> Path:
 
 # %% ../../nbs/lib/runs/folder.ipynb #b063a908
 _COPIES = ("history.csv", "last.safetensors", "best.safetensors")
-_FILES = (*_COPIES, "results.json", "state.pt", "progress.pt")
+_FILES = (*_COPIES, "results.json", "state.pt", "progress.pt", "trained_on.safetensors")
 _IN_SUBFOLDERS = (
     "evaluations/best-*.json",
     "evaluations/last-*.json",
@@ -127,6 +139,7 @@ class RunFolder:
     path: Path
     record: Record  # with this call's final evaluation, and last in `code` this call's code
     overwrite: bool = False
+    seen: Hashes = field(default_factory=union)  # what the run trains on, once it is to be written
 
     def check(self) -> None:
         """Refuse a folder that holds anything but this run, unless it is to be overwritten."""
@@ -168,6 +181,9 @@ class RunFolder:
         if not self.holds_this_run():
             self._clear()
             write_json(self.path / "config.json", self.record)
+        if not (self.path / "trained_on.safetensors").exists():
+            hashes = {"hashes": torch.from_numpy(self.seen)}
+            write_tensors(self.path / "trained_on.safetensors", hashes, self.record["id"])
 
     def record_code(self, step: int) -> None:
         """Note in config.json that the code is new from `step` on, if it is."""
@@ -265,9 +281,10 @@ class RunFolder:
     def _write_copies(self, state: State) -> None:
         history = state["history"]
         weights = state["trainer"].get("averaged") or state["trainer"]["model"]
+        owner, note = self.record["id"], as_note(self.seen)
         if history[-1]["best_epoch"] == len(history):
-            write_tensors(self.path / "best.safetensors", weights, self.record["id"])
-        write_tensors(self.path / "last.safetensors", weights, self.record["id"])
+            write_tensors(self.path / "best.safetensors", weights, owner, note)
+        write_tensors(self.path / "last.safetensors", weights, owner, note)
         table = pd.DataFrame(history).to_csv(index=False, lineterminator="\n")
         write_text(self.path / "history.csv", table)
 

@@ -15,14 +15,15 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..data.dataset import Dataset
-from ..data.extra import Extra
 from ..methods.catalogue import BUILT_IN, parse_method
 from ..models.build import is_users
 from ..models.pretrained import is_pretrained
 from .config import Config, all_parameters
+from .selection import Selection
 from ..runtime.code_hashes import CodeHasher
 from ..runtime.files import fingerprint
 from ..runtime.options import imported
@@ -64,15 +65,20 @@ def run_id(record: Record) -> str:
 
 # %% ../../nbs/lib/runs/identity.ipynb #1390f7db
 def input_fingerprints(
-    config: Config, data: Dataset, extra: Extra | None, model: nn.Module
+    config: Config, data: Dataset, selection: Selection, model: nn.Module
 ) -> dict[str, str | None]:
     """The hashes of what a run starts from. `model` is in the mode that it trains in."""
     name = config.network.model
     from_elsewhere = config.network.weights or is_users(name) or is_pretrained(name)
     frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
     frozen += [name for name, layer in model.named_modules() if not layer.training]
+    held = selection.split.validation_hashes, selection.data.rows_in("test").hash
+    validation, test = (torch.tensor(hashes.to_numpy()) for hashes in held)
+    extra = selection.extra
     return {
         "data": data.fingerprint,
+        "split": fingerprint(torch.from_numpy(selection.seen), validation),
+        "test set": fingerprint(test),
         "extra data": extra.fingerprint if extra else None,
         "starting weights": fingerprint(*model.state_dict().values()) if from_elsewhere else None,
         "frozen layers": fingerprint(frozen) if frozen else None,
@@ -82,7 +88,7 @@ def input_fingerprints(
 # An edit of any of these modules makes every run a new one.
 _DECIDE_EVERY_RUN = re.compile(
     r"robustnb\.(samples|attacks\..*|training\..*|methods\.(interface|method)"
-    r"|models\.(?!export|autoencoder).*|data\.(dataset|batches|extra|preprocessing|streamed)"
+    r"|models\.(?!export|autoencoder|provenance).*|data\.(batches|extra|pictures|preprocessing|streamed)"
     r"|runs\.(training|fit|validation)|runtime\.(randomness|group|device))"
 )
 
@@ -136,11 +142,8 @@ def changed_settings(stored: Record, given: Mapping[str, Any]) -> list[str]:
 
 def changed_inputs(stored: Record, record: Record) -> list[str]:
     """Which of the data, the classes and the first weights are others."""
-    changed = [
-        f"the fingerprint of the {name} differs"
-        for name, value in stored["fingerprints"].items()
-        if record["fingerprints"].get(name) != value
-    ]
+    names = [k for k, v in stored["fingerprints"].items() if record["fingerprints"].get(k) != v]
+    changed = [f"the fingerprint of the {name} differs" for name in names[:1]]
     theirs, ours = stored["data"]["classes"], record["data"]["classes"]
     if theirs != ours:
         changed.append(f"the classes are {theirs!s:.99} there and {ours!s:.99} here")

@@ -66,6 +66,7 @@ def _going_on(stored: Record, record: Record) -> Record:
     return stored | {
         "settings": stored["settings"] | evaluation,
         "data": stored["data"] | {"test": record["data"]["test"]},
+        "left_out": record["left_out"],
         "code": record["code"],
     }
 

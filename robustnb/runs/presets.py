@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..data.dataset import Dataset
-from ..data.load import standard_name, usual_eps
+from ..data.standard import standard_name, usual_eps
 from ..methods.catalogue import method_defaults, method_options, parse_method
 from ..methods.interface import Part
 from ..methods.sd import SD, nearest_row, strength

@@ -15,8 +15,8 @@ from typing import Any
 from torch import nn
 
 from ..data.dataset import Dataset
-from ..data.load import standard_name
-from ..data.preprocessing import preprocessing_in
+from ..data.preprocessing import reading_in
+from ..data.standard import standard_name
 from ..methods.catalogue import parse_part
 from ..models.pretrained import preprocessing
 from .config import read_parameters
@@ -123,7 +123,7 @@ def _order_remark(typed: Any, method: str) -> list[str]:
 
 
 def _refuse_preprocessing(given: Mapping[str, Any]) -> None:
-    for name in preprocessing_in(given):
+    for name in reading_in(given):
         if name != "workers":
             raise InputError(f"{name} applies when data are read: give it to load_dataset.")
 

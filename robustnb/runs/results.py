@@ -41,6 +41,8 @@ def finished_run(folder: RunFolder) -> Run | None:
         return None
 
     asked = folder.record
+    if run.known_results["left_out"] != asked["left_out"]:
+        return None
     run.record["settings"] |= {name: asked["settings"][name] for name in FINAL_EVALUATION}
     plan = run.attack_settings()
     names = attack_names(plan.attacks)
@@ -57,7 +59,7 @@ def write_results(run: Run, device: str, group: Group = ALONE, quiet: bool = Fal
     """Evaluate a trained run as its settings say."""
     history = group.on_rank_zero(lambda: run.history.to_dict("records"))
     epochs = {"best": int(history[-1]["best_epoch"]), "last": len(history)}
-    warnings = list(run.record["warnings"])
+    warnings = [*run.record["warnings"], *run.record["left_out"]]
 
     summaries: dict[int, dict[str, Any]] = {}
     for which, epoch in epochs.items():
@@ -78,6 +80,7 @@ def write_results(run: Run, device: str, group: Group = ALONE, quiet: bool = Fal
         "epoch": epochs,
         "evaluation": {which: summaries[epoch] for which, epoch in epochs.items()},
         "train_seconds": sum(row["train_seconds"] for row in history),
+        "left_out": run.record["left_out"],
         "warnings": list(dict.fromkeys(warnings)),
     }
     group.on_rank_zero(lambda: keep_earlier_results(run.path))

@@ -18,6 +18,7 @@ from typing import Any
 from .build import Job, build_run
 from .config import all_parameters
 from .fit import Callback, fit
+from .folder import RunFolder
 from .logging import Progress, Turn, opening_text, results_table, tensorboard_callback
 from .request import read_request
 from .results import finished_run, write_results
@@ -71,7 +72,7 @@ def resume(run: Run, callbacks: Callbacks, parameters: Mapping[str, Any]) -> Run
 # %% ../../nbs/lib/runs/train.ipynb #328b6903
 def run_job(job: Job, callbacks: Callbacks = (), turn: Turn | None = None) -> Run:
     """Do whatever is left of a run. One that has its `turn` in a study says less."""
-    folder, group = job.folder, job.training.group
+    folder, group = replace(job.folder, seen=job.seen), job.training.group
     if turn is None:
         log(f"{opening_text(folder.record, job.training)}\nRun folder: {folder.path}")
     for remark in job.remarks:
@@ -85,7 +86,7 @@ def run_job(job: Job, callbacks: Callbacks = (), turn: Turn | None = None) -> Ru
     if run is None or group.on_rank_zero(lambda: needs_board):
         with ExitStack() as held:
             group.on_rank_zero(partial(folder.claim, held))
-            _train_and_evaluate(job, callbacks, turn)
+            _train_and_evaluate(job, folder, callbacks, turn)
         run = group.on_rank_zero(partial(finished_run, folder))
         ending = f"Finished in {duration(time.monotonic() - began)}."
     else:
@@ -99,8 +100,10 @@ def run_job(job: Job, callbacks: Callbacks = (), turn: Turn | None = None) -> Ru
     return replace(run, architecture=job.architecture, known_data=job.data)
 
 
-def _train_and_evaluate(job: Job, callbacks: Callbacks, turn: Turn | None) -> None:
-    training, folder, group = job.training, job.folder, job.training.group
+def _train_and_evaluate(
+    job: Job, folder: RunFolder, callbacks: Callbacks, turn: Turn | None
+) -> None:
+    training, group = job.training, job.training.group
     config = training.config
     run = Run(folder.path, folder.record, job.architecture, job.data, trust_code=True)
     run.label = turn.label if turn else None

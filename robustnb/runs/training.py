@@ -16,8 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.batches import BatchLoader
-from ..data.dataset import Dataset, Split
+from ..data.dataset import Dataset
 from ..data.extra import Extra
+from ..data.splits import Split
 from ..models.adapter import frozen, trainable
 from ..models.network import Network, find_head
 from ..models.pretrained import is_pretrained

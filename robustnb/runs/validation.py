@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ..attacks.objectives import carlini_wagner
 from ..attacks.pgd import Threat, pgd_examples
-from ..data.dataset import stratified_order
+from ..data.splits import stratified_order
 from ..geometry.features import snapshot
 from ..methods.catalogue import parse_method
 from ..models.adapter import frozen

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['LEASE', 'fingerprint', 'project_root', 'replacing', 'write_text', 'write_bytes', 'write_json', 'write_tensors',
-           'reading', 'read_json', 'checksum_and_owner', 'read_tensors', 'locked', 'cached', 'require_writable']
+           'reading', 'read_json', 'checksum_and_owner', 'read_tensors', 'locked', 'cached', 'file_stamp', 'recall',
+           'remember', 'require_writable']
 
 # %% ../../nbs/lib/runtime/files.ipynb #99fe21e2
 import errno
@@ -13,14 +14,16 @@ import json
 import os
 import pickle
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from filelock import FileLock, SoftFileLease
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .errors import InputError
@@ -83,12 +86,14 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
     return fingerprint(*(tensors[key] for key in sorted(tensors)))
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], owner: str = "") -> None:
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], owner: str = "", note: str = ""
+) -> None:
     """Replace a safetensors file, with a checksum and the name of the run that is its `owner`."""
     layout = torch.contiguous_format  # copies, since safetensors refuses tied weights
     copies = {k: v.detach().to("cpu", memory_format=layout, copy=True) for k, v in tensors.items()}
-    note = f"{_checksum(copies)} {owner}"  # one entry, since several come out in a random order
-    write_bytes(path, safetensors.torch.save(copies, {"checksum": note}))
+    words = f"{_checksum(copies)} {owner} {note}"  # one entry: several come out in a random order
+    write_bytes(path, safetensors.torch.save(copies, {"checksum": words}))
 
 # %% ../../nbs/lib/runtime/files.ipynb #2a19ab47
 @contextmanager
@@ -111,8 +116,8 @@ def read_json(path: Path) -> Any:
 def checksum_and_owner(path: Path) -> tuple[str, str]:
     """What `write_tensors` noted in a file. Both are empty if it noted nothing."""
     with reading(path), safetensors.safe_open(path, "pt") as file:
-        checksum, _, owner = (file.metadata() or {}).get("checksum", "").partition(" ")
-    return checksum, owner
+        checksum, _, rest = (file.metadata() or {}).get("checksum", "").partition(" ")
+    return checksum, rest.partition(" ")[0]
 
 
 def read_tensors(path: Path) -> Any:
@@ -166,6 +171,37 @@ def cached(file: Path | None, compute: Callable[[], Mapping[str, Tensor]]) -> An
     if file is not None:
         write_tensors(file, tensors)
     return tensors
+
+# %% ../../nbs/lib/runtime/files.ipynb #c41ccc52
+def file_stamp(file: str | Path) -> tuple[object, ...]:
+    """What changes when a file does. `st_ctime` does so even if a copy keeps the other time."""
+    with reading(file):
+        status = os.stat(file)
+    return str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _cache_entry(key: Sequence[object]) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    parts = [_package_source(part) if callable(part) else part for part in key]
+    return home / f"robustnb/{fingerprint(*parts)}.npz"
+
+
+def _package_source(function: Callable[..., object]) -> list[bytes]:
+    package = Path(function.__code__.co_filename).parent
+    return [file.read_bytes() for file in sorted(package.glob("*.py"))]
+
+
+def recall(key: Sequence[object]) -> dict[str, NDArray[Any]]:
+    """The arrays that `remember` has kept under `key`, if any."""
+    with suppress(InputError), reading("the cache"), np.load(_cache_entry(key)) as arrays:
+        return dict(arrays)
+    return {}
+
+
+def remember(key: Sequence[object], **arrays: Any) -> None:
+    """Keep arrays for later calls."""
+    with suppress(OSError), replacing(_cache_entry(key)) as partial:
+        np.savez(partial, **arrays)
 
 # %% ../../nbs/lib/runtime/files.ipynb #d47c691c
 def require_writable(folder: Path) -> None:

@@ -212,7 +212,9 @@ def _require_comparable(folders: Mapping[Key, RunFolder]) -> None:
     def terms(folder: RunFolder) -> dict[str, Any]:
         names = ("eval_eps", "norm", *FINAL_EVALUATION)
         settings = {name: folder.record["settings"][name] for name in names}
-        return settings | {"data": folder.record["fingerprints"]["data"]}
+        return settings | {
+            name: folder.record["fingerprints"][name] for name in ("data", "test set")
+        }
 
     (first, _), reference = next(iter(folders.items()))
     for (label, _), folder in folders.items():
