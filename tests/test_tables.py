@@ -103,6 +103,8 @@ def test_splits_in_paths_are_obeyed_but_trains_are_a_class():
             lambda n, f: f"{f},{('sea lion', 'cat', 'Sea_lion')[n % 3]}",
             "Line 4 .* one way",
         ),
+        ("file;label", lambda n, f: f"{f};{('0', '1', '1,000')[n % 3]}", "Line 4 .* separator"),
+        ("file,label", lambda n, f: f"{f},{'about 1' if n == 5 else n % 2}", "Line 7 .* alone"),
         ("file,label", lambda n, f: f"{f},cat" + ", tabby" * (n == 4), "Line 6 .* more cells"),
         *[
             (
@@ -166,6 +168,7 @@ def test_a_table_past_the_limit_is_refused(monkeypatch):
         ("index,class,output\n0,fly,4.0\n1,ant,7.0\n2,bee,2.0", [7, 2, 4]),
         ("path,imagenet_index,width\nant/1.jpg,7,9\nbee/1.jpg,2,9\nfly/a.jpg,4,9", [7, 2, 4]),
         ("index,class\n0,fly\n1,ant\n2,bee", [1, 2, 0]),
+        ("class;output\nant;7\nbee;2.000\nfly;4", "2.000"),
         ("index,class,digit\n0,ant,7\n1,bee,8\n2,fly,9", "which column"),
         ("class,output\nant,7\nbee,2\nfly,4\nbee,3", "one output for 'bee'"),
     ],

@@ -24,16 +24,25 @@ TRIVIAL |= {"attacks": "none", "augment": False}
 
 
 def photographs(folder: Path, count: int) -> Path:
-    """Links to a hundred JPEGs of 500x375, in ten classes."""
+    """JPEGs of 500x375 that all differ, in ten classes."""
     dice = np.random.default_rng(0)
+    mosaic = Image.fromarray(dice.integers(256, size=(300, 400, 3), dtype=np.uint8))
+    mosaic = mosaic.resize((2000, 1500))
     for n in range(count):
         (file := folder / f"{n % 10}/{n}.jpg").parent.mkdir(parents=True, exist_ok=True)
-        if n < 100:
-            pixels = dice.integers(256, size=(75, 100, 3), dtype=np.uint8)
-            Image.fromarray(pixels).resize((500, 375)).save(file, quality=90)
-        else:
-            os.link(folder / f"{n % 10}/{n % 100}.jpg", file)
+        top, left = 5 * (n // 200), 5 * (n % 200)
+        mosaic.crop((left, top, left + 500, top + 375)).save(file, quality=90)
     return folder
+
+
+def loading(parameters: dict[str, object]) -> dict[str, float]:
+    """The seconds of two calls of `load_dataset`, of which the first finds nothing in the cache."""
+    seconds = {}
+    for call in ("first call (s)", "second call (s)"):
+        began = time.perf_counter()
+        rn.load_dataset(**parameters)
+        seconds[call] = time.perf_counter() - began
+    return seconds
 
 
 def peaks(parameters: dict[str, object]) -> dict[str, float]:
@@ -74,10 +83,15 @@ def speeds(folder: Path, workers: int) -> dict[str, float]:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as home:
-        crops, memory = {"image_size": 224, "crop": "random", "workers": 1}, {}
+        os.environ["XDG_CACHE_HOME"] = home
+        crops, memory, seconds = {"image_size": 224, "crop": "random", "workers": 1}, {}, {}
         for count in (2000, 20_000):
             folder = photographs(Path(home, str(count)), count)
+            seconds[f"{count:,} photographs"] = apart(loading, crops | {"dataset": folder})
             memory[f"{count:,} photographs"] = apart(peaks, crops | {"dataset": folder})
+        resized = {"dataset": Path(home, "2000"), "image_size": 64}
+        seconds["2,000 photographs, indexed, into memory"] = apart(loading, resized)
+        seconds["CIFAR-10, from parquet"] = apart(loading, {"dataset": "cifar10"})
         images = np.ones((1_000_000, 32, 32, 3), np.uint8)
         np.savez(f"{home}/extra.npz", image=images, label=np.arange(len(images)) % 10)
         del images
@@ -87,6 +101,7 @@ if __name__ == "__main__":
         few = photographs(Path(home, "few"), 640)
         rates = {workers: speeds(few, workers) for workers in (0, 1, 2)}
     tables = {
+        "loading": markdown_table(pd.DataFrame(seconds).T.rename_axis("data"), ".2f"),
         "memory": markdown_table(pd.DataFrame(memory).T.rename_axis("an epoch of"), ".2f"),
         "speed": markdown_table(pd.DataFrame(rates).T.rename_axis("workers"), ".2f"),
     }

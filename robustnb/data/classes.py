@@ -14,6 +14,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
+from .columns import as_text
 from .dataset import Dataset
 from .index import class_numbers
 from .tables import read_table
@@ -52,13 +53,11 @@ def _output_column(table: pd.DataFrame, path: Path) -> tuple[int, pd.DataFrame]:
 
 
 def _listed_outputs(path: Path, classes: Sequence[str]) -> list[str]:
-    table = read_table(path).replace(r"^(\d+)[.,]0+$", r"\1", regex=True)
-    output, table = _output_column(table, path)
+    output, table = _output_column(read_table(path).apply(as_text), path)
 
     readings = []  # by each column: the outputs of each class
     for column in table:
         names = table[column].map(lambda cell: [cell, *re.split(r"[/\\]", cell)]).explode()
-        names = names.str.normalize("NFC")
         outputs = table[output][names.index].groupby(names.to_numpy()).agg(set)
         readings.append(
             [outputs.get(unicodedata.normalize("NFC", name), set()) for name in classes]

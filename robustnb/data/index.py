@@ -47,7 +47,7 @@ def split_named(name: str, in_words: bool = False) -> str | None:
 
 # %% ../../nbs/lib/data/index.ipynb #78c85c45
 _MISSING = re.compile(r"(?i)|nan?|n/a|null|<na>|\?|-+|#n/a|#[a-z/0]+[!?]")
-_NUMBER = re.compile(r"-?\d+(\.\d+)?")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,\s]\d{3})+")
 _BOXES = re.compile(r"(\b[\d.]+[ ,]+){3}[\d.]+")
 
 
@@ -57,14 +57,19 @@ def check_labels(index: Index) -> None:
         return
     firsts = index.table.drop_duplicates("label")
     labels = [str(label) for label in firsts.label]
-    mostly_numbers = sum(bool(_NUMBER.fullmatch(label)) for label in labels) >= 2
+    counts = index.table.label.value_counts()
+    among_numbers = counts[counts.index.astype(str).str.isdecimal()].sum() > counts.sum() / 2
 
     spellings: dict[str, str] = {}
     for place, label in zip(firsts.place, labels, strict=True):
         plain = re.sub(r"\b[\s-]+\b|_", " ", label.casefold()) if len(label) > 1 else label
         other = spellings.setdefault(plain, label)
-        if _MISSING.fullmatch(label) or (mostly_numbers and label.lower() == "none"):
+        if _MISSING.fullmatch(label) or (among_numbers and label.lower() == "none"):
             fault = f"{label!r} means no label. Remove the row; or, if it is a class, rename it"
+        elif among_numbers and _THOUSANDS.fullmatch(label):
+            fault = f"{label!r} could be two numbers. Write it without a separator"
+        elif among_numbers and counts[label] == 1 and not label.isdecimal():
+            fault = f"{label!r} stands alone among labels that are whole numbers"
         elif _BOXES.search(label):
             fault = f"{label!r} holds boxes. Keep only the class, or set label_column"
         elif other != label:

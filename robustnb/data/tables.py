@@ -41,7 +41,7 @@ def read_table(path: Path, rows: int | None = None) -> pd.DataFrame:
         table = pd.read_csv(
             path,
             sep=separator,
-            names=range(1, 2 + max(line.count(separator) for line in lines)),
+            names=range(1, 2 + max((line.count(separator) for line in lines), default=0)),
             nrows=rows,
             index_col=False,
             dtype=str,
