@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from .data.classes import remap_labels
 from .data.dataset import Dataset
 from .data.extra import Extra
+from .data.index import Index
 from .data.items import Items, unwrapped
 from .data.load import build_dataset, read_index, with_hashes
 from .data.pictures import PictureFiles
@@ -85,6 +86,15 @@ def _earlier_readings(source: Any) -> Iterator[dict[str, Any]]:
     for label in (None, *_LABEL_HEADINGS):
         for split in ("none", "split", "set", "subset"):
             yield {"label_column": label, "split_column": split}
+    for file in "123":
+        yield {"file_column": file}
+
+
+def _each_file_once(index: Index) -> Index:
+    if "file" not in index.table:
+        return index
+    table = index.table.drop_duplicates("file", ignore_index=True)
+    return replace(index, table=table, images=PictureFiles(table.file.tolist()))
 
 
 def earlier_data(
@@ -100,7 +110,7 @@ def earlier_data(
     for changes in _earlier_readings(source):
         with suppress(InputError):
             steps = Reading(**{**options, **changes})
-            index = with_hashes(read_index(source, data_dir, steps), steps)
+            index = with_hashes(_each_file_once(read_index(source, data_dir, steps)), steps)
             index = replace(index, table=index.table.assign(cluster=index.table.index))
             data = build_dataset(index, steps, record["settings"]["split_seed"])
             first = first or data

@@ -18,6 +18,8 @@ from helpers import interrupted, same_weights, tiny
 from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
 
 import robustnb as rn
 from robustnb.evaluation.journal import Journal
@@ -189,6 +191,15 @@ def test_a_resized_image_is_known_again_and_the_results_say_what_was_left_out(wa
         parent.trained_on().images
     )
     assert any(text.startswith("Left out") for text in found.result.warnings)
+
+
+def test_a_picture_has_one_hash_in_a_folder_and_in_torchvisions_data_set():
+    (turned := Image.Exif())[0x0112] = 6
+    for n, pixels in enumerate(np.random.default_rng(0).integers(256, size=(10, 6, 6, 4))):
+        Path("photos", str(n % 2)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.uint8(pixels)).save(f"photos/{n % 2}/{n}.png", exif=turned)
+    ours, theirs = rn.load_dataset("photos"), rn.load_dataset(ImageFolder("photos", ToTensor()))
+    assert set(ours.index.hash) == set(theirs.index.hash)
 
 
 def test_a_run_resumes_on_the_same_images_when_its_parent_is_gone():

@@ -153,10 +153,52 @@ def test_scans_of_twelve_bits_need_their_white():
     assert np.array_equal(images[:, 0, 1:], IMAGES[:, 0, 1:]) and (images[:, 0, 0, 0] == 255).all()
 
 
-def test_a_white_drawing_keeps_its_shape():
+def test_a_white_drawing_does_not_become_blank():
     drawing = Image.new("RGBA", PICTURE.size, "white")
     drawing.putalpha(PICTURE.convert("L"))
-    assert np.array_equal(as_seen(drawing).convert("L"), PICTURE.convert("L"))
+    save(f"{tree('a', 'b')}/b/drawing.png", drawing)
+    with pytest.raises(rn.InputError, match=r"drawing\.png is white on a transparent ground"):
+        rn.load_dataset("root")
+
+
+class Wrapped(torch.utils.data.Dataset):
+    """Passes on what it lacks, and holds vectors that only its transform makes into images."""
+
+    def __init__(self, dataset):
+        self.dataset, self.transform = dataset, lambda flat: flat.view(3, 6, 10)
+
+    def __getattr__(self, name):
+        return getattr(self.dataset, name)
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, n):
+        return self.transform(self.dataset[n][0]), self.dataset[n][1]
+
+
+def test_torch_data_sets_that_wrap_reshape_or_hold_only_ones():
+    flat, labels = torch.tensor(IMAGES).flatten(1), torch.tensor(LABELS)
+    np.savez("clean.npz", images=IMAGES, labels=LABELS)
+    wrapped = rn.load_dataset(Wrapped(torch.utils.data.TensorDataset(flat, labels)))
+    assert wrapped.fingerprint == rn.load_dataset("clean.npz").fingerprint
+
+    masks = Wrapped(torch.utils.data.TensorDataset(flat // 128, labels))
+    with pytest.raises(rn.InputError, match="max_value"):
+        rn.load_dataset(masks)
+    assert rn.load_dataset(masks, max_value=1).test_images.unique().tolist() == [0, 255]
+
+
+@pytest.mark.parametrize("options", [{}, {"split_column": "none"}])
+def test_the_names_of_shards_win_over_a_column(options):
+    Path("shards").mkdir()
+    for split, images in {"train": NHWC[:20], "test": NHWC[20:]}.items():
+        files = [save("one.png", Image.fromarray(image)).read_bytes() for image in images]
+        columns = {"image": files, "label": [True, False] * (len(files) // 2)}
+        columns["origin"] = ["train2017", "val2017"] * (len(files) // 2)
+        pq.write_table(pa.table(columns), f"shards/{split}.parquet")
+    data = rn.load_dataset("shards", **options)
+    assert np.array_equal(data.test_images, IMAGES[20:]) and data.classes == ["0", "1"]
 
 
 def test_weights_are_not_matched_to_other_names_by_position():

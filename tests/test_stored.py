@@ -101,13 +101,17 @@ def test_a_study_opens_whole(archive, case):
     assert study_figures(study) and contents(".") == before
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", own_data.COMMANDS)
-def test_a_run_on_a_users_data_keeps_its_images_but_for_those_that_leaked(name):
+def unpack_runs_on_own_data():
     zipfile.ZipFile(ROOT / "tests/stored/own_data/c849dad.zip").extractall()
     for file in Path("runs").glob("*/config.json"):
         file.write_text(file.read_text().replace("/project", str(Path.cwd())))
     own_data.write_data()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", own_data.COMMANDS)
+def test_a_run_on_a_users_data_keeps_its_images_but_for_those_that_leaked(name):
+    unpack_runs_on_own_data()
     then = json.loads(Path("runs/expected.json").read_text())[name]
     given = {"dataset": own_data.source("pair")} if "pair" in name else {}
 
@@ -125,10 +129,15 @@ def test_a_run_on_a_users_data_keeps_its_images_but_for_those_that_leaked(name):
     assert bool(resumed.results["left_out"]) == leaked
 
 
-def test_data_that_have_grown_are_not_dealt_again_for_a_run_that_recorded_no_images():
-    zipfile.ZipFile(ROOT / "tests/stored/own_data/c849dad.zip").extractall()
-    file = Path("runs/floats/config.json")
-    file.write_text(file.read_text().replace("/project", str(Path.cwd())))
+def test_a_child_of_a_run_that_recorded_no_images_is_not_tested_on_them():
+    unpack_runs_on_own_data()
+    parent = rn.load_run("runs/streamed arrays")
+    trained = set(own_data.checksums(parent.trained_on().images))
+    for start in ({"weights": parent.path}, {"model": parent.model}):
+        child = rn.train(**own_data.RUN | start, dataset="plain.npz", split_seed=1)
+        assert child.results["left_out"]
+        assert not trained & set(own_data.checksums(child.data().test_images))
+
     np.savez("floats.npz", x=own_data.IMAGES[1:] / 256, y=own_data.LABELS[1:])
     with pytest.raises(rn.InputError, match="did not record its training images"):
         evaluate_checkpoint(run_dir="runs/floats", dataset="floats.npz")

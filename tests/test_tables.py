@@ -70,6 +70,21 @@ def test_a_tables_own_split_is_obeyed(heading, row, options):
     assert is_right(data) and shades(data.test) == list(range(21, 30))
 
 
+@pytest.mark.parametrize(
+    ("heading", "cells"),
+    [
+        ("file,label,source", ("+,lab test", "-,train yard")),
+        ("file,label,status", ("a,valid", "b,valid")),
+        ("file,survival", ("0", "1")),
+        ("0,1", ("0", "1")),
+        ("file,vehicle", ("train", "train", "bus")),
+    ],
+)
+def test_other_words_are_no_splits(heading, cells):
+    data = listed(heading, lambda n, file: f"{file},{cells[n % len(cells)]}")
+    assert (len(data.train_labels), len(data.test_labels), len(data.classes)) == (24, 6, 2)
+
+
 def test_splits_in_paths_are_obeyed_but_trains_are_a_class():
     def row(n, file):
         return f"{file},{NAMES[n % 3]}"

@@ -69,7 +69,7 @@ def _listed_outputs(path: Path, classes: Sequence[str]) -> list[str]:
 
     found = complete[0] if complete else max(*readings, by_itself, key=lambda f: sum(map(bool, f)))
     for name, outputs in zip(classes, found, strict=True):
-        if len(outputs) != 1:
+        if len(outputs) != 1 or not min(outputs).isdecimal():
             raise InputError(f"{path} needs one output for {name!r}, and has {sorted(outputs)}.")
     return [min(outputs) for outputs in found]
 

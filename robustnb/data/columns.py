@@ -17,7 +17,7 @@ from ..runtime.errors import InputError, plain_name
 
 # %% ../../nbs/lib/data/columns.ipynb #93b0a551
 class NoLabelsError(InputError):
-    """It is not clear which column has the labels."""
+    """A table may be about something else than labelled pictures."""
 
 
 def column_named(headings: pd.Series, given: str, parameter: str, source: Path) -> int:
@@ -49,27 +49,34 @@ def refuse_rows(wrong: pd.Series, fault: str, source: Path) -> None:
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
-def _split_names(column: pd.Series) -> pd.Series:
-    cells = [cell for cell in column.unique() if len(cell) <= 16]
-    spaced = {cell: re.sub(r"(?<=[a-z])(?=[A-Z])", " ", cell) for cell in cells}  # PublicTest
-    return column.map({cell: split_named(words) for cell, words in spaced.items()})
+def _splits_by_word(column: pd.Series) -> pd.Series:
+    return column.map({cell: _split_in(cell) for cell in column.unique()})
+
+
+def _split_in(text: str) -> str | None:
+    return split_named(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text))  # as in PublicTest
+
+
+def _holds_splits(column: pd.Series, may_be_labels: bool) -> bool:
+    is_a_name = column.str.fullmatch(
+        r"(?i)(public|private)?.?(train|test|val)(ing|id|idation)?.?(set|\d*)"
+    )
+    return bool(column.nunique() > 1 and (is_a_name.all() if may_be_labels else is_a_name.any()))
 
 
 def _flags(column: pd.Series) -> pd.Series:
     return as_text(column).str.lower().map(_FLAGS)
 
 
-def _split_column(cells: pd.DataFrame, headings: pd.Series, source: Path) -> int | None:
+def _split_column(
+    cells: pd.DataFrame, headings: pd.Series, source: Path, has_labels: bool
+) -> int | None:
     few_values = cells.loc[:, cells.nunique() <= 10]
-    columns = [c for c in few_values if _split_names(cells[c]).notna().mean() > 0.5]
+    columns = [c for c in few_values if _holds_splits(cells[c], not has_labels)]
     columns += [
         c for c in cells if plain_name(headings[c]) in ("split", "set", "subset", "partition")
     ]
-    flags = [
-        c
-        for c in few_values
-        if split_named(headings[c], in_words=True) and _flags(cells[c]).notna().all()
-    ]
+    flags = [c for c in few_values if _split_in(headings[c]) and _flags(cells[c]).notna().all()]
     if len(set(columns)) > 1 or (flags and not columns):
         listed = " or ".join(dict.fromkeys(repr(headings[c]) for c in columns + flags))
         raise InputError(
@@ -79,10 +86,10 @@ def _split_column(cells: pd.DataFrame, headings: pd.Series, source: Path) -> int
 
 
 def _splits(column: pd.Series, heading: str, source: Path) -> pd.Series:
-    marked, flags = split_named(heading, in_words=True), _flags(column)
+    marked, flags = _split_in(heading), _flags(column)
     if marked and flags.notna().all():
         return flags.map({True: marked, False: "test" if marked == "train" else "train"})
-    splits = _split_names(column)
+    splits = _splits_by_word(column)
     odd = column[splits.isna()].tolist()[:1]
     fault = f"the split in {heading!r} must be train, val or test, not {odd}. Or set split_column"
     refuse_rows(splits.isna(), f"{fault} to another column, or to none", source)
@@ -128,7 +135,8 @@ def labelled_rows(
     rest = cells.drop(columns=list(named.values()))
     if options.split_column is None:
         is_label = headings[rest.columns].map(plain_name).isin(["label", *_USUAL])
-        column = _split_column(rest.loc[:, ~is_label], headings, source)
+        has_labels = "label" in named or is_label.any()
+        column = _split_column(rest.loc[:, ~is_label], headings, source, has_labels)
         if column is not None:
             named["split"], rest = column, rest.drop(columns=column)
 

@@ -46,7 +46,7 @@ def split_named(name: str, in_words: bool = False) -> str | None:
     return next((_SPELLINGS[word] for word in words if word in _SPELLINGS), None)
 
 # %% ../../nbs/lib/data/index.ipynb #78c85c45
-_MISSING = re.compile(r"(?i)|nan?|n/a|null|<na>|\?|-+|#n/a|#[a-z/0]+[!?]")
+_MISSING = re.compile(r"(?i)|nan?|n/a|null|<na>|\?|#n/a|#[a-z/0]+[!?]")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,\s]\d{3})+")
 _BOXES = re.compile(r"(\b[\d.]+[ ,]+){3}[\d.]+")
 

@@ -7,7 +7,7 @@ __all__ = ['without_transforms', 'Items', 'unwrapped', 'read_items']
 
 # %% ../../nbs/lib/data/items.ipynb #3ab99e7e
 from collections.abc import Sequence, Sized
-from copy import copy
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
 from .index import Index
-from .pictures import FACTS, as_seen, picture_facts
+from .pictures import FACTS, as_seen, open_picture, picture_facts
 from .pixels import as_pixels, channels_first, content_hash, hash_of
 from .preprocessing import Reading
 from .streamed import Reader, in_workers
@@ -39,13 +39,19 @@ def without_transforms(items: Any) -> Any:
     for name, value in getattr(items, "__dict__", {}).items():
         if name.strip("_") in ("transform", "transforms") and callable(value):
             changes[name] = _unchanged
+        elif name == "loader" and getattr(value, "__name__", "") in (
+            "default_loader",
+            "pil_loader",
+        ):
+            changes[name] = open_picture  # so that ImageFolder's images are hashed as a folder's
         elif isinstance(value, Dataset):
             changes[name] = without_transforms(value)
         elif name == "datasets":
             changes[name] = [without_transforms(each) for each in value]
-    bare = copy(items)
-    for name, value in changes.items():
-        vars(bare)[name] = value
+    if not changes:
+        return items
+    bare = object.__new__(type(items))  # `copy` never ends if `__getattr__` passes on to a member
+    vars(bare).update(vars(items) | changes)
     return bare
 
 
@@ -58,9 +64,10 @@ def _facts(image: Any, name: str) -> list[int]:
     if isinstance(image, Image.Image):
         return picture_facts(image)
     array = _as_array(image, name)
-    return [content_hash(array), *array.shape, 0]
+    is_dark = array.dtype.kind in "iu" and array.max() == 1
+    return [content_hash(array), *array.shape, int(is_dark), 0]
 
-# %% ../../nbs/lib/data/items.ipynb #96a84989
+# %% ../../nbs/lib/data/items.ipynb #64fe4cc0
 class Items(Reader):
     """The images of some torch data sets, end to end."""
 
@@ -70,7 +77,9 @@ class Items(Reader):
         self.max_value = max_value
 
     def read(self, number: int, seed: int | None) -> Tensor | Image.Image:
-        return self._item(number, seed)[0]
+        name = f"item {number} of the data set"
+        with reading(f"{name} as (image, label)"), seeded("item", seed, number):
+            return self._image(self.items[number][0], name)
 
     def varies(self, numbers: range) -> bool:
         """Whether another seed gives another image, in any of 200 tries."""
@@ -82,29 +91,24 @@ class Items(Reader):
         """Each item's label, a hash of its exact pixels, whether they are floats, and `FACTS`."""
         rows = []
         for number in numbers:
-            image, label = self._item(number, None)
-            pixels, name = np.asarray(image), f"item {number} of the data set"
-            facts = _facts(image, name)
-            with reading(name), seeded("bare item"):
-                facts[0], *_, facts[-1] = _facts(self._bare_image(number, image), name)
+            name = f"item {number} of the data set"
+            with reading(name), seeded("item", None, number):
+                given, label = self.items[number][:2]
+                pixels = np.asarray(self._image(given, name))
+                content, *facts = _facts(given, name)
                 label = np.asarray(label).item()
-            rows.append([label, hash_of(pixels.tobytes()), pixels.dtype != np.uint8, *facts])
+            # Its own code may need what the transform returns. Then that is what we hash.
+            with suppress(Exception), seeded("bare item"):
+                content, *_ = _facts(self.bare[number][0], name)
+            rows.append(
+                [label, hash_of(pixels.tobytes()), pixels.dtype != np.uint8, content, *facts]
+            )
         return rows
 
-    def _item(self, number: int, seed: int | None) -> tuple[Tensor | Image.Image, Any]:
-        name = f"item {number} of the data set"
-        with reading(f"{name} as (image, label)"), seeded("item", seed, number):
-            image, label = self.items[number][:2]
-            if isinstance(image, Image.Image):
-                return as_seen(image, self.max_value), label
-            return as_pixels(_as_array(image, name), name, self.max_value), label
-
-    def _bare_image(self, number: int, transformed: Any) -> Any:
-        try:
-            image = self.bare[number][0]
-        except (AttributeError, TypeError):  # its own code goes on from what the transform returns
-            return transformed
-        return image if isinstance(image, Image.Image | Tensor | np.ndarray) else transformed
+    def _image(self, image: Any, name: str) -> Tensor | Image.Image:
+        if isinstance(image, Image.Image):
+            return as_seen(image, self.max_value)
+        return as_pixels(_as_array(image, name), name, self.max_value)
 
 # %% ../../nbs/lib/data/items.ipynb #08e6a04a
 def unwrapped(items: Any) -> Any:

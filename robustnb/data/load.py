@@ -21,7 +21,7 @@ from .folders import files_in, read_folders
 from .index import Index, check_labels, find_clusters, number_labels
 from .items import read_items
 from .parquet import read_parquet
-from .pictures import PictureFiles, check_depth
+from .pictures import PictureFiles, check_pictures
 from .preprocessing import COLUMNS, Reading
 from .splits import rows_of_splits
 from robustnb.data.standard import (
@@ -63,7 +63,7 @@ def load_dataset(
         )
 
     index = with_hashes(index, options)
-    check_depth(index.table, options.max_value)
+    check_pictures(index.table, options.max_value)
     index = replace(index, table=index.table.assign(cluster=find_clusters(index.table)))
     data = build_dataset(index, options, seed, warnings=tuple(warned))
     return with_splits_apart(data)

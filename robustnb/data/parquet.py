@@ -48,19 +48,24 @@ def _picture_column(shard: Path, options: Reading) -> str:
     return str(columns[0])
 
 
+def _is_plain(kind: Any) -> bool:
+    return not pa.types.is_nested(kind) and "binary" not in str(kind)
+
+
+def _as_text(column: Any) -> pd.Series:
+    column = column.cast(pa.int8()) if pa.types.is_boolean(column.type) else column
+    return column.cast(pa.string()).fill_null("").to_pandas()
+
+
 def _rows(shard: Path, options: Reading) -> tuple[pd.DataFrame, list[str] | None]:
     """A shard's part of the index, and its class names."""
     schema = pq.read_schema(shard)
-    plain = {
-        number: field.name
-        for number, field in enumerate(schema, 1)
-        if not _holds_pictures(field.type) and not pa.types.is_nested(field.type)
-    }
-    columns = pq.read_table(shard, columns=list(plain.values()))
-    texts = {
-        n: columns[name].cast(pa.string()).fill_null("").to_pandas() for n, name in plain.items()
-    }
-    table = labelled_rows(pd.DataFrame(texts), pd.Series(plain), options, shard, guess=False)
+    columns = pq.read_table(
+        shard, columns=[field.name for field in schema if _is_plain(field.type)]
+    )
+    headings = pd.Series({schema.names.index(name) + 1: name for name in columns.column_names})
+    texts = {number: _as_text(columns[name]) for number, name in headings.items()}
+    table = labelled_rows(pd.DataFrame(texts), headings, options, shard, guess=False)
     table["place"] = [f"Row {row} of {shard}" for row in range(len(table))]
 
     notes = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
@@ -128,6 +133,10 @@ def _shards_by_split(path: Path, shards: list[Path]) -> dict[Path, str]:
 def read_parquet(path: Path, shards: list[Path], options: Reading) -> Index:
     """The index of one parquet file, or of a folder that holds these `shards`."""
     splits = _shards_by_split(path, shards)
+    if len(set(splits.values())) > 1 and not options.split_column:
+        options = options.changed(split_column="none")
+    by_shard = (options.split_column or "").lower() == "none"
+
     tables, classes = [], None
     for shard, split in splits.items():
         with reading(shard):
@@ -135,7 +144,7 @@ def read_parquet(path: Path, shards: list[Path], options: Reading) -> Index:
         if classes and names and names != classes:
             raise InputError(f"{shard} lists other classes than {shards[0]}.")
         classes = classes or names
-        tables.append(table if "split" in table else table.assign(split=split))
+        tables.append(table.assign(split=split) if by_shard or "split" not in table else table)
 
     table = pd.concat(tables, ignore_index=True)
     if classes and all(re.fullmatch(r"n\d{8}", name) for name in classes):

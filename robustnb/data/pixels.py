@@ -25,13 +25,16 @@ def scaled_to_bytes(array: NDArray[Any], white: float) -> NDArray[np.uint8]:
 
 def as_pixels(array: NDArray[Any], source: str, max_value: float | None = None) -> Tensor:
     """Pixels as uint8, or as float32 in [0, 1] if 8 bits cannot hold them."""
-    if array.dtype == np.uint8:
+    if array.dtype == np.uint8 and (max_value or 255) >= 255:
         return torch.from_numpy(np.require(array, requirements="W"))
     low, high = float(array.min()), float(array.max())
+    in_unit_range = array.dtype.kind in "fb" and low >= -1e-6 and high <= 1 + 1e-6
     if max_value and np.isfinite([low, high]).all():
-        return torch.from_numpy(scaled_to_bytes(array, max_value))
+        is_scaled_already = in_unit_range and max_value > 1
+        if not is_scaled_already:
+            return torch.from_numpy(scaled_to_bytes(array, max_value))
 
-    if array.dtype.kind in "fb" and low >= -1e-6 and high <= 1 + 1e-6:
+    if in_unit_range:
         rounded = scaled_to_bytes(array, 1)
         rounding = 1e-3 if array.dtype == np.float16 else 1e-6
         if np.abs(rounded / np.float32(255) - array).max() <= rounding:

@@ -54,7 +54,7 @@ def read_table(path: Path, rows: int | None = None) -> pd.DataFrame:
     filled = table.ne("").sum(axis=1)
     table = table[(filled > 1).cummax() & (filled > 0)]
     if table.empty:
-        raise InputError(f"{path} needs at least two columns.")
+        raise NoLabelsError(f"{path} needs at least two columns.")
     return table.loc[:, table.ne("").any()]
 
 # %% ../../nbs/lib/data/tables.ipynb #dbab8d8b
@@ -71,6 +71,7 @@ class _Finder:
         pictures = defaultdict(list)
         for path in filter(is_picture, files_in(self.table.parent)):
             pictures[_plain(path.stem)].append(path)
+            pictures[_plain(f"{path.parent.name}/{path.stem}")].append(path)
         return pictures
 
     def __call__(self, cell: str) -> list[Path]:
@@ -79,8 +80,9 @@ class _Finder:
         if has_extension and os.path.isfile(home / name):
             return [home / name]
 
+        stem = name.stem if has_extension else name.name
         fitting = []
-        for path in self.by_stem.get(_plain(name.stem if has_extension else name.name), []):
+        for path in self.by_stem.get(_plain(f"{name.parent.name}/{stem}".lstrip("/")), []):
             written = path if has_extension else path.with_suffix("")
             if _plain(written.as_posix()).endswith("/" + _plain(name.as_posix())):
                 fitting.append(path)
@@ -94,7 +96,7 @@ def _file_column(top: pd.DataFrame, find: _Finder, given: str | None) -> int:
     named = top.map(lambda cell: tuple(find(cell)))
     counts = named.apply(lambda column: len(set(column) - {()}))
     if not counts.any():
-        raise InputError(f"No column of {find.table} names a picture in or under its folder.")
+        raise NoLabelsError(f"No column of {find.table} names a picture in or under its folder.")
 
     columns = list(top.columns[2 * counts > counts.max()])
     columns = [c for c in columns if is_picture(Path(top[c].iloc[-1]))] or columns
@@ -104,20 +106,14 @@ def _file_column(top: pd.DataFrame, find: _Finder, given: str | None) -> int:
     return int(columns[0])
 
 
-def _has_heading(top: pd.DataFrame, file: int, find: _Finder) -> bool:
-    name = top[file].iloc[0]
-    others = top.drop(columns=file)
-    repeats = others.iloc[1:].eq(others.iloc[0]).any().all() and not top[file][1:].eq(name).any()
-    return not (find(name) or is_picture(Path(name)) or repeats)
-
-
 def listed_pictures(path: Path, options: Reading, guess: bool = True) -> pd.DataFrame:
     """A CSV file's rows, each with the `files` that it could mean. `guess` allows any heading."""
     find, top = _Finder(path), read_table(path, 100)
     file = _file_column(top, find, options.file_column)
     cells = read_table(path)
     headings = pd.Series([f"column {number}" for number in cells.columns], cells.columns)
-    if _has_heading(top, file, find):
+    first = top[file].iloc[0]
+    if not (find(first) or is_picture(Path(first))):
         headings, cells = cells.iloc[0], cells.iloc[1:]
         beyond = cells.loc[:, cells.columns > headings[headings != ""].index[-1]]
         refuse_rows(beyond.ne("").any(axis=1), "it has more cells than there are headings", path)
@@ -175,9 +171,8 @@ def read_csv(path: Path, options: Reading) -> Index:
 def read_tables_among(root: Path, files: list[Path], options: Reading) -> Index | None:
     """The index of a folder whose tables label it otherwise than its subfolders do, if they do."""
     tables = {}
-    for path in files:
-        is_near = len(path.parts) - len(root.parts) <= 2 or path.name == "metadata.csv"
-        if path.suffix.lower() in (".csv", ".tsv") and is_near:
+    for path in (file for file in files if file.suffix.lower() in (".csv", ".tsv")):
+        if path.parent == root or path.name in ("metadata.csv", "labels.csv"):
             try:
                 tables[path] = listed_pictures(path, options, guess=False)
             except InputError as error:

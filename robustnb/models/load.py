@@ -20,7 +20,7 @@ from .build import build_model, model_name, robustbench_family
 from .network import find_head
 from .networks import Normalise
 from .pretrained import is_pretrained, preprocessing, published_classes
-from .provenance import attach, noted_in
+from .provenance import mark_origin
 from .robustbench import their_key, usual_statistics
 from .weights import classes_beside, fit_weights, matched, read_weights, weights_file
 from ..runtime.errors import InputError
@@ -121,7 +121,7 @@ def prepare_model(
         given = matched(target, tensors, alias).get(f"{head}.weight")
         fresh = [f"{head}.weight", f"{head}.bias"] * (given is not None and len(given) != classes)
     fit_weights(target, tensors, weights, fresh, alias)
-    attach(whole, noted_in(weights_file(weights)[0]))
+    mark_origin(whole, weights_file(weights)[0])
     if fresh:
         log(f"The last layer in {weights} has another number of classes, so it starts afresh.")
     return whole

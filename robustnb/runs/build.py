@@ -27,7 +27,7 @@ from ..migrations import RUN_FORMAT, earlier_data, earlier_fingerprints
 from ..models.adapter import train_mode
 from ..models.int8 import has_int8
 from ..models.load import count_outputs, prepare_model
-from ..models.provenance import Hashes, carried_by, union
+from ..models.provenance import Hashes, union
 from ..models.weights import classes_beside
 from .config import Config
 from .folder import RunFolder, read_seen
@@ -154,7 +154,7 @@ def _select(data: Dataset, config: Config, request: Request, model: nn.Module) -
     stored = request.stored
     inherited = read_seen(stored.path, stored.record) if stored else union()
     if not len(inherited):
-        inherited = union(carried_by(model), seen_by(config.network.weights, data))
+        inherited = seen_by(model, data)
     return select(data, config, inherited, stored.record["data"]["keep_apart"] if stored else True)
 
 # %% ../../nbs/lib/runs/build.ipynb #46f4ddda

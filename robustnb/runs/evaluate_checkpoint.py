@@ -31,7 +31,7 @@ from ..models.adapter import logits_of, moved
 from ..models.build import model_fingerprint, model_name
 from ..models.load import count_outputs, prepare_model
 from ..models.pretrained import is_pretrained, preprocessing
-from ..models.provenance import Hashes, carried_by, union
+from ..models.provenance import Hashes
 from ..models.weights import classes_beside
 from ..outputs import OVERWRITE_HELP, Report, command_line
 from .config_files import TRUST_HELP
@@ -164,7 +164,7 @@ def _from_weights(given: Mapping[str, Any]) -> Subject:
     start = (plan.weights, plan.mean, plan.std)
     device = pick_device(plan.device)
     model = prepare_model(name, data.test_images, len(data.classes), *start, device=device)
-    return plan, moved(model, "cpu"), data, union(carried_by(model), seen_by(plan.weights, data))
+    return plan, moved(model, "cpu"), data, seen_by(model, data)
 
 
 def _from_run(given: Mapping[str, Any]) -> Subject:

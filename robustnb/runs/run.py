@@ -34,7 +34,7 @@ from ..models.adapter import moved
 from ..models.build import model_fingerprint, robustbench_family
 from ..models.export import export
 from ..models.load import plain_weights, prepare_model
-from ..models.provenance import Hashes, as_note, noted_in, union
+from ..models.provenance import Hashes, as_note, noted_in, origins_of, union
 from ..models.weights import classes_beside, weights_file
 from ..outputs import command_line
 from .config import Config
@@ -400,8 +400,13 @@ def _warn_of_unknown_images(path: Path, reason: object) -> None:
     warnings.warn(f"{text} {reason}", stacklevel=2)
 
 
-def seen_by(weights: Run | str | None, tested_on: Dataset | None = None) -> Hashes:
-    """The hashes of the images that a run, or some `weights`, were trained on."""
+def seen_by(weights: Run | nn.Module | str | None, tested_on: Dataset | None = None) -> Hashes:
+    """The hashes of the images that a run, a model or a file of weights was trained on."""
+    if isinstance(weights, nn.Module):
+        origins = origins_of(weights).items()
+        return union(
+            *(noted if len(noted) else seen_by(file, tested_on) for file, noted in origins)
+        )
     if isinstance(weights, Run):
         run = weights
     elif weights and classes_beside(weights):

@@ -289,7 +289,7 @@ class CodeHasher:
         attributes = {
             name: list(value.values()) if "_hooks" in name and isinstance(value, dict) else value
             for name, value in vars(layer).items()
-            if name != "training" or id(layer) not in self._layers
+            if name != "_weights_origin" and (name != "training" or id(layer) not in self._layers)
         }
         return [type(layer), attributes]
 
