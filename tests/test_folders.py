@@ -1,6 +1,7 @@
 """A tree of folders loads as it was made or is refused, and what is suspect is said."""
 
 import random
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,12 @@ def test_a_generated_tree_loads_as_it_was_made(seed):
 def two_classes(root="root", count=20):
     for mark, name in enumerate(("cat", "dog")):
         fill(Path(root, name), mark, count)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_names_that_are_not_utf_8():
+    fill("d\udce9j\udce0/caf\udce9", 0), fill("d\udce9j\udce0/dog", 1)
+    assert rn.load_dataset("d\udce9j\udce0").classes == ["caf\\xe9", "dog"]
 
 
 def test_a_link_loop_adds_no_picture():

@@ -110,7 +110,7 @@ def unpack_runs_on_own_data():
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", own_data.COMMANDS)
-def test_a_run_on_a_users_data_keeps_its_images_but_for_those_that_leaked(name):
+def test_a_run_on_a_users_data_keeps_its_images_but_for_those_that_leaked(name, monkeypatch):
     unpack_runs_on_own_data()
     then = json.loads(Path("runs/expected.json").read_text())[name]
     given = {"dataset": own_data.source("pair")} if "pair" in name else {}
@@ -120,7 +120,10 @@ def test_a_run_on_a_users_data_keeps_its_images_but_for_those_that_leaked(name):
     leaked = name in ("copies", "overlap", "extra", "folder", "streamed folder")
     assert (len(fair) < len(then["test"])) == leaked
     assert own_data.checksums(run.data().test_images) == fair
-    assert len(run.evaluate().labels) == len(fair)
+    keys = [file.stem.partition("-")[2] for file in run.path.glob("evaluations/best-*.json")]
+    with monkeypatch.context() as patch:  # as for a built-in network, whose results are reused
+        patch.setattr("robustnb.runs.run.earlier_evaluation_keys", lambda *_: keys)
+        assert keys and len(run.evaluate().labels) == len(fair)
     assert run.results["evaluation"]["best"]["samples"]["clean"] == len(then["test"])
 
     resumed = rn.load_run(f"runs/{name}, stopped", **given).resume()

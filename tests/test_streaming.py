@@ -87,13 +87,14 @@ def test_streaming_gives_the_images_that_memory_does(form, steps):
 def test_only_new_and_changed_files_are_indexed_again(monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", "cache")
     files = photographs(110)
+    files[5].write_bytes(files[5].read_bytes().ljust(5000))
     options = {"image_size": 8, "stream": True, "workers": 0}
     first, opened, open_picture = rn.load_dataset("photos", **options).fingerprint, [], Image.open
     monkeypatch.setattr(Image, "open", lambda file: opened.append(file) or open_picture(file))
     assert rn.load_dataset("photos", **options).fingerprint == first and not opened
 
     times = files[5].stat()
-    files[5].write_bytes(files[9].read_bytes())
+    files[5].write_bytes(files[9].read_bytes().ljust(5000))
     os.utime(files[5], ns=(times.st_atime_ns, times.st_mtime_ns))
     assert rn.load_dataset("photos", **options).fingerprint != first
     assert opened == [str(files[5].absolute())]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -91,6 +92,7 @@ def _read_path(path: Path, options: Reading) -> Index:
     )
 
 
+@pd.option_context("mode.string_storage", "python")  # Arrow cannot hold a path that is not UTF-8
 def read_index(dataset: Any, data_dir: str | Path | None, options: Reading) -> Index:
     """The index of whatever `load_dataset` takes."""
     _ = options.size  # which refuses a wrong image_size before anything is read
