@@ -92,7 +92,6 @@ def _read_path(path: Path, options: Reading) -> Index:
     )
 
 
-@pd.option_context("mode.string_storage", "python")  # Arrow cannot hold a path that is not UTF-8
 def read_index(dataset: Any, data_dir: str | Path | None, options: Reading) -> Index:
     """The index of whatever `load_dataset` takes."""
     _ = options.size  # which refuses a wrong image_size before anything is read
@@ -107,7 +106,8 @@ def read_index(dataset: Any, data_dir: str | Path | None, options: Reading) -> I
             hint = unknown(str(dataset), DATASETS, "dataset")
             raise InputError(f"{hint} Nor is there a file or folder {link}.")
         is_blob = link.is_file() and not link.resolve().suffix  # in Hugging Face's cache
-        index = _read_path(link if is_blob else link.resolve(), options)
+        with pd.option_context("mode.string_storage", "python"):  # Arrow holds only UTF-8 paths
+            index = _read_path(link if is_blob else link.resolve(), options)
 
     for column in COLUMNS:
         if getattr(options, column) and not index.from_a_table:
