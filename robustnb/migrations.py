@@ -111,7 +111,6 @@ def earlier_data(
         with suppress(InputError):
             steps = Reading(**{**options, **changes})
             index = with_hashes(_each_file_once(read_index(source, data_dir, steps)), steps)
-            index = replace(index, table=index.table.assign(cluster=index.table.index))
             data = build_dataset(index, steps, record["settings"]["split_seed"])
             first = first or data
             if (

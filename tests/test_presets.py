@@ -22,7 +22,7 @@ def resolved(peers=(), **given):
 def test_every_papers_recipe_is_as_it_was_released():
     """stored/recipes.json has what c849dad resolved, as changes to one common row."""
     recipes = json.loads((ROOT / "tests/stored/recipes.json").read_text())
-    common = recipes.pop("common")
+    common = dict.fromkeys(["max_value", *COLUMNS]) | recipes.pop("common")  # unset, if newer
     for key, changes in recipes.items():
         dataset, book, method = key.split()
         given = {"dataset": dataset, "recipe": book, "method": method, "preset": "paper"}

@@ -351,14 +351,13 @@ def test_the_history_has_the_rate_of_the_users_own_optimiser(capsys):
 def test_a_warning_about_the_data_is_stored_with_the_figures(digits):
     images, labels = digits.train.take(slice(300))
     np.savez("d.npz", x_train=images, y_train=labels, x_test=images[:50], y_test=labels[:50])
-    with pytest.warns(UserWarning, match="training images too"):
-        study = rn.compare("at", "0,1", dataset="d.npz", **TINY)
-        evaluated = evaluate_checkpoint(run_dir=study.finished["at", 0].path, attacks="none")
+    study = rn.compare("at", "0,1", dataset="d.npz", **TINY)
+    evaluated = evaluate_checkpoint(run_dir=study.finished["at", 0].path, attacks="none")
     run = rn.load_run(study.finished["at", 1].path)
-    assert any("training images too" in text for text in run.results["warnings"])
+    assert any("Left out 50 of 300 training images" in text for text in run.results["warnings"])
     pages = [study.path / "README.md", write_run_report(run, "run", {})]
     for page in (*pages, write_evaluation(evaluated, "evaluation")):
-        assert page.read_text().count("training images too") == 1
+        assert page.read_text().count("Left out 50 of 300 training images") == 1
 
 
 def test_a_run_opens_with_a_few_lines(capsys):

@@ -146,10 +146,11 @@ def test_auto_quantises_only_long_attacks_on_resnets_without_bf16(monkeypatch, d
 
 
 def test_a_run_whose_attack_auto_quantised_is_found_on_a_machine_without_int8(monkeypatch, capsys):
+    monkeypatch.setattr("robustnb.training.trainer.has_int8", lambda: False)  # a patch is code too
     with monkeypatch.context() as patch:
         patch.setattr("robustnb.runs.build._int8_pays", lambda *_: True)
         interrupted(1)
-    monkeypatch.setattr("robustnb.training.trainer.has_int8", lambda: False)
+    capsys.readouterr()
     assert tiny().settings.attack_precision == "int8" and len([*Path("runs").glob("digits*")]) == 1
     assert "not quantised" in capsys.readouterr().out
 

@@ -8,7 +8,6 @@ __all__ = ['Extra', 'read_extra']
 # %% ../../nbs/lib/data/extra.ipynb #00ab2ec5
 import os
 import struct
-import warnings
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +23,7 @@ from torch import Tensor
 from .arrays import entries
 from .dataset import Dataset
 from .index import class_numbers
-from .load import load_dataset
+from .load import build_dataset, checked_index
 from .pixels import content_hashes
 from .preprocessing import COLUMNS, Reading
 from ..runtime.errors import InputError
@@ -115,9 +114,8 @@ def read_extra(path: str, data: Dataset, options: Reading) -> Extra:
     else:
         size = options.image_size or "x".join(map(str, data.shape[1:]))
         crop = options.crop.replace("random", "center")
-        steps: Any = dict(options) | dict.fromkeys(COLUMNS) | {"image_size": size, "crop": crop}
-        with warnings.catch_warnings(action="ignore"):  # of a split that is of no account
-            other = load_dataset(file, **steps)
+        steps = options.changed(**dict.fromkeys(COLUMNS), image_size=size, crop=crop)
+        other = build_dataset(checked_index(file, None, steps), steps, seed=0)
         if other.shape != data.shape:
             raise InputError(f"{path} has images of {(*other.shape,)}, not {(*data.shape,)}.")
         images, labels = other.whole.images, other.whole.labels.numpy()
