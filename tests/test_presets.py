@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import ROOT, blank_data
 
+from robustnb.data.preprocessing import COLUMNS
 from robustnb.methods.sd import SD
 from robustnb.models.networks import Residual, small
 from robustnb.runs.build import on_this_machine
