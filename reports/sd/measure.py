@@ -1,17 +1,19 @@
 """Train the rows of README.md. What validation.csv has is not run again, and workers can share.
 
-Usage: python reports/sd/measure.py [EPOCHS ...], which leaves out the rows of any other length.
+Usage: python reports/sd/measure.py [EPOCHS ...], which trains only the rows of those lengths.
 """
 
 import sys
 from pathlib import Path
 
+import pandas as pd
 import torch
 
 import robustnb as rn
 from robustnb.data.splits import split
 from robustnb.geometry.gram import unit_rows
-from robustnb.plots.pages import machine_text
+from robustnb.outputs import fill_in
+from robustnb.plots.pages import machine_text, markdown_table
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent / "cifar10"))
@@ -26,14 +28,11 @@ ROWS: dict[str, Row] = {
     "at, 3,000 images": MEMORISED,
     "at+tart, 3,000 images": MEMORISED | {"method": "at+tart"},
 }
+READINGS = ("at", "identity", "mcr2")
 KEYS = [
-    *(
-        {"label": label, "epochs": epochs, "seed": seed}
-        for epochs in (4, 20)
-        for seed in (0, 1, 2)
-        for label in ("at", "identity", "mcr2")
-    ),
-    *({"label": label, "epochs": 30, "seed": 0} for label in ROWS if "images" in label),
+    *({"label": label, "epochs": 20, "seed": seed} for seed in (0, 1, 2) for label in READINGS),
+    *({"label": label, "epochs": 4, "seed": 0} for label in READINGS),
+    *({"label": label, "epochs": 30, "seed": 0} for label in ROWS if label not in READINGS),
 ]
 
 
@@ -71,7 +70,26 @@ def on_validation(label: str, epochs: int, seed: int) -> Row:
     }
 
 
+def write_tables() -> None:
+    """Put every row that has been measured into README.md."""
+    rows = pd.read_csv(HERE / "validation.csv").sort_values(["seed", "label"])
+    rows[["clean", "cw", "train_robust"]] *= 100
+    full = rows[rows.epochs == 20]
+    accuracy = full.pivot(index="label", columns="seed", values=["clean", "cw"])
+    accuracy.columns = [f"{name}, seed {seed}" for name, seed in accuracy.columns]
+    geometry = full.groupby("label")[["within", "between", "centres", "rank"]].mean()
+    by_label = rows.set_index("label")[["epochs", "clean", "cw", "train_robust"]]
+    tables = {
+        "accuracy": markdown_table(accuracy, ".1f"),
+        "geometry": markdown_table(geometry, ".2f"),
+        "short": markdown_table(by_label[by_label.epochs == 4].drop(columns="epochs"), ".1f"),
+        "tart": markdown_table(by_label[by_label.epochs == 30].drop(columns="epochs"), ".1f"),
+    }
+    fill_in(HERE / "README.md", tables)
+
+
 if __name__ == "__main__":
     lengths = [int(text) for text in sys.argv[1:]]
     keys = [key for key in KEYS if not lengths or key["epochs"] in lengths]
     recorded(HERE / "validation.csv", keys, on_validation)
+    write_tables()
