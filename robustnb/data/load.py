@@ -145,8 +145,13 @@ def build_dataset(index: Index, options: Reading, seed: int, clusters: Any = Non
     rows = rows_of_splits(table, labels, seed)
     whole = Samples(load_images(index, options), labels)
     splits = {name: _take(whole, own) for name, own in rows.items()}
-    fields = split_fields(splits) | {"official": index.official, "was_dealt": in_training.all()}
-    data = Dataset(index.name, classes=classes, **fields)
+    data = Dataset(
+        index.name,
+        classes=classes,
+        official=index.official,
+        was_dealt=bool(in_training.all()),
+        **split_fields(splits),
+    )
     table = table.iloc[torch.cat(list(rows.values())).numpy()]
     return data.indexed(table.assign(split=np.repeat(list(rows), list(map(len, rows.values())))))
 
