@@ -17,7 +17,7 @@ test test-all: check  ## Every check; `test` leaves out the tests marked slow.
 	pytest -n auto --maxprocesses 8 --dist worksteal -m "$(SELECTED)"
 
 book: $(INSTALLED)  ## Run the chapters, or CHAPTERS="02 33", and store their outputs.
-	python reports/book.py $(CHAPTERS)
+	python tools/book.py $(CHAPTERS)
 
 check: $(INSTALLED)  ## The export matches the notebooks; lint; types.
 	python .ci/export_in_sync.py
@@ -32,7 +32,7 @@ export: $(INSTALLED)  ## Format and clean the notebooks, then write robustnb/ fr
 	nbdev_export
 
 gpu-check: $(INSTALLED)  ## All that needs a real GPU, and a report. DEVICE=cpu only tries the script.
-	python reports/gpu/check.py $(DEVICE)
+	python tools/gpu_check.py $(DEVICE)
 
 install: $(INSTALLED)
 

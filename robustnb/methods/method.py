@@ -17,7 +17,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..attacks.pgd import Threat, pgd
 from .interface import AddOn, Base, Part, Setup, Step
-from ..models.adapter import frozen
+from ..models.adapter import buffers_kept, frozen
 from ..models.network import Network
 from ..models.networks import mlp
 from ..runtime.errors import InputError
@@ -42,9 +42,8 @@ class Method:
             else []
         )
         with frozen(network.model), ExitStack() as stack:
-            for norm in norms:
-                stack.callback(setattr, norm, "track_running_stats", norm.track_running_stats)
-                norm.training, norm.track_running_stats = True, False
+            if norms:
+                stack.enter_context(buffers_kept(nn.ModuleList(norms).train()))
             for addon in self.addons:
                 stack.enter_context(addon.around_attack(step))
             if not norms:

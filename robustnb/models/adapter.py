@@ -83,12 +83,13 @@ def _ordinary(tensor: Tensor) -> bool:
 @contextmanager
 def modes_kept(model: nn.Module) -> Iterator[None]:
     """Undo any `train()` or `eval()` at the end of a block."""
-    modes = [(m, m.training) for m in model.modules() if hasattr(m, "training")]
+    modes = [(layer, layer.training) for layer in model.modules() if hasattr(layer, "training")]
     try:
         yield
     finally:
-        for module, training in modes:
-            module.training = training
+        for layer, training in modes:  # parents come first, and set their children too
+            if layer.training != training:
+                layer.train(training)
 
 
 @contextmanager
@@ -97,8 +98,13 @@ def frozen(model: nn.Module) -> Iterator[None]:
     with modes_kept(model), ExitStack() as undo:
         with suppress(NotImplementedError):  # a torch.export program has one mode, and says so
             model.eval()
-        for weight in (w for w in model.parameters() if w.requires_grad and _ordinary(w)):
-            undo.callback(weight.requires_grad_(False).requires_grad_, True)
+        for weight in model.parameters():
+            if weight.requires_grad and _ordinary(weight):
+                weight.requires_grad_(False)
+                undo.callback(weight.requires_grad_, True)
+        if any(isinstance(layer, nn.RNNBase) for layer in model.modules()):
+            undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False  # whose RNNs have no backward pass in eval mode
         yield
 
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from .adapter import at_least_fp32, checked_logits, frozen, logits_of
 from .folding import find_folds, folded_copy
+from .graphs import Graphed, can_be_graphed
 from .int8 import levelled
 from ..runtime.device import DTYPES
 from ..runtime.errors import InputError, unknown
@@ -63,7 +64,9 @@ class Network:
     ) -> None:
         self.model, self.precision, self.group = model, precision, ALONE
         self.splits = True  # whether it gets whole batches, and divides them among the processes
-        self._int8 = False
+        self._levelled = False
+        self._graphed: Graphed | None = None
+        self._replaying = False
         self._low = None if precision == "fp32" else DTYPES[precision]
         self._features: list[Tensor] = []
         self._logits_of: Callable[..., Tensor] = logits_of
@@ -80,6 +83,8 @@ class Network:
             except RuntimeError:
                 self.layout = torch.contiguous_format
         self.group = group
+        if example.is_cuda and can_be_graphed(model):
+            self._graphed = Graphed(model, self._folded_pass)
         if compile:  # a copy of the function, since PyTorch compiles any one only eight times
             self._logits_of = torch.compile(
                 FunctionType(logits_of.__code__.replace(), logits_of.__globals__)
@@ -88,12 +93,19 @@ class Network:
     @contextmanager
     def folded(self, int8: bool = False) -> Iterator[None]:
         """A block in which `model` is a copy that, in eval mode, does the same with less work."""
-        model, self._int8 = self.model, int8
-        self.model = folded_copy(model, self._folds, self._low, self.layout, int8)
+        model = self.model
+        self._levelled = int8 or self.precision == "fp16"  # which would lose small gradients
+        self._replaying = self._graphed is not None and self._graphed.refresh()
+        if not self._replaying:
+            self.model = folded_copy(model, self._folds, self._low, self.layout, int8)
         try:
             yield
         finally:
-            self.model, self._int8 = model, False
+            self.model, self._levelled, self._replaying = model, False, False
+
+    def _folded_pass(self) -> Callable[[Tensor], Output]:
+        copy = folded_copy(self.model, self._folds, self._low, self.layout)
+        return partial(self._forward, self._logits_of, copy)
 
     def __call__(self, images: Tensor) -> Output:
         return self.through(self.model, images)
@@ -101,7 +113,10 @@ class Network:
     def through(self, layers: nn.Module, batch: Tensor, hidden: bool = False) -> Output:
         """Call some `layers` as the whole is called. With `hidden`, their output has any shape."""
         forward: Any = partial(self._forward, _activations if hidden else self._logits_of, layers)
-        forward = partial(levelled, forward) if self._int8 else forward
+        if self._replaying and layers is self.model:
+            forward = self._graphed
+        if self._levelled:
+            forward = partial(levelled, forward)
         return Output(*(self.group if self.splits else ALONE).sharded(forward, batch))
 
     def _keep_features(self, _: nn.Module, inputs: tuple[Any, ...]) -> None:

@@ -17,8 +17,6 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ..evaluation.attacks import attack_names, pgd_steps
-from ..evaluation.evaluate import AttackSettings
 from ..outputs import value_text
 from .identity import Record
 from .training import Training
@@ -69,10 +67,6 @@ def opening_text(record: Record, training: Training) -> str:
     return "\n".join(filter(None, lines))
 
 # %% ../../nbs/lib/runs/logging.ipynb #4579b86a
-_PASSES = {"fgsm": 3, "cw": 40, "fast": 600, "fab": 3000, "square": 5000, "autoattack": 10_000}
-_PASSES |= {"autoattack-plus": 25_000, "autoattack-rand": 8000}
-
-
 class Turn(NamedTuple):
     """Where a run stands among those that a study still has to do."""
 
@@ -84,9 +78,8 @@ class Turn(NamedTuple):
 class Progress:
     """Tells how `fit` is going. A run that has its `turn` in a study says less."""
 
-    def __init__(self, training: Training, test_size: int = 0, turn: Turn | None = None) -> None:
+    def __init__(self, training: Training, turn: Turn | None = None) -> None:
         self.training = training
-        self.test_size = test_size
         self.turn = turn
         self._owes_expected_time = turn is None or turn.number == 1
         self._warned: set[str] = set()
@@ -135,19 +128,13 @@ class Progress:
         validation = 44 * len(training.validation.labels) * one_pass
         step_seconds += validation / len(training.loader)
 
-        sizes = AttackSettings(autoattack_size=config.evaluation.autoattack_size)
-        evaluation = 0.0
-        for name in attack_names(config.evaluation.attacks):
-            passes = _PASSES.get(name) or 2 * pgd_steps(name)
-            evaluation += sizes.count(name, self.test_size) * passes * one_pass / 2
-
         steps_left = training.total_steps - steps_done
         text = f"Expected time: {duration(steps_left * step_seconds)} of training"
-        if evaluation:
-            text += f", then roughly {duration(evaluation)} to evaluate each checkpoint"
         if self.turn and self.turn.total > 1:
-            rest = (self.turn.total - 1) * (training.total_steps * step_seconds + evaluation)
-            text += f". The rest of the study: about {duration(rest)} for one worker"
+            rest = (self.turn.total - 1) * training.total_steps * step_seconds
+            text += f", and about {duration(rest)} for the study's other runs on one worker"
+        if config.evaluation.attacks != "none":
+            text += ". Evaluation comes on top, and times its own first batches"
         return f"{text}."
 
 # %% ../../nbs/lib/runs/logging.ipynb #e312fdb7

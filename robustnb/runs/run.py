@@ -30,7 +30,6 @@ from ..evaluation.evaluate import AttackSettings, evaluate
 from ..evaluation.result import Evaluation
 from ..evaluation.sanity import RobustnessWarning
 from ..migrations import RUN_FORMAT, data_fingerprint, earlier_data, earlier_evaluation_keys
-from ..models.adapter import moved
 from ..models.build import model_fingerprint, robustbench_family
 from ..models.export import export
 from ..models.load import plain_weights, prepare_model
@@ -51,7 +50,6 @@ from .identity import FINAL_EVALUATION, Record
 from .selection import select
 from .validation import attack_batch_size
 from ..runtime.code_hashes import attack_code, model_code
-from ..runtime.device import pick_device
 from ..runtime.errors import InputError, choose
 from robustnb.runtime.files import (
     fingerprint,
@@ -155,8 +153,6 @@ class Run:
             vet_import(network.model, self.path)
 
         blank = torch.zeros(2, *data["shape"], dtype=torch.uint8 if data["bounded"] else None)
-        # A model that trained on a GPU may run nowhere else.
-        device = "cpu" if self.settings.system.device == "cpu" else pick_device()
         with seeded("checkpoint"):
             model = prepare_model(
                 network.model if self.architecture is None else self.architecture,
@@ -165,9 +161,9 @@ class Run:
                 str(file),
                 network.mean,
                 network.std,
-                device=device,
+                check=False,  # a model that trained on a GPU may run nowhere else
             )
-        return moved(model, "cpu").eval()
+        return model.eval()
 
     def read(self, dataset: Any, data_dir: str | Path | None = None) -> Dataset:
         """Any data set, read and split as the run read its own."""

@@ -116,7 +116,7 @@ def _train_and_evaluate(
             board = tensorboard_callback(folder.path / "tensorboard", done)
             called.insert(0, open_files.enter_context(board))
         if not group.on_rank_zero(folder.is_trained):
-            progress = Progress(training, folder.record["data"]["test"], turn)
+            progress = Progress(training, turn)
             with explain_oom(f"Lower batch_size from {config.optimisation.batch_size}."):
                 fit(training, folder, progress, called)
 

@@ -23,7 +23,7 @@ from ..models.adapter import frozen, trainable
 from ..models.network import Network, find_head
 from ..models.pretrained import is_pretrained
 from .config import Config
-from ..runtime.device import free_memory
+from ..runtime.device import free_memory, tuned_kernels
 from ..runtime.errors import InputError
 from ..runtime.group import ALONE, Group
 from ..samples import Batch, Samples, as_floats
@@ -195,10 +195,12 @@ class Training:
             extra_fraction=config.data.extra_fraction,
         )
 
+    @tuned_kernels()
     def prepare(self) -> None:
         """Do what comes before the first step, in a new run and in a resumed one."""
         if self.config.network.fit_head:
-            fit_head(self.whole_batch_network(), self.trainer.setup.train)
+            fit_head(self.own_network(), self.trainer.setup.train)
+            self.group.broadcast([weight.data for weight in self.model.parameters()])
             self.ema.reset()
         self.trainer.prepare()
 
@@ -218,10 +220,10 @@ class Training:
             self.trainer.start_epoch(epoch)
             yield from self.loader.epoch(epoch, done)
 
-    def whole_batch_network(self) -> Network:
-        """The network, for batches that every process holds whole."""
+    def own_network(self) -> Network:
+        """The network, for passes that involve no other process."""
         network = copy(self.trainer.setup.network)
-        network.splits = True
+        network.splits = False
         return network
 
     def buffers(self) -> list[Tensor]:

@@ -8,6 +8,7 @@ __all__ = ['Row', 'attack_batch_size', 'diverged', 'validate', 'leading_epoch', 
 
 # %% ../../nbs/lib/runs/validation.ipynb #fb0b2d1f
 import math
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -25,7 +26,7 @@ from ..methods.catalogue import parse_method
 from ..models.adapter import frozen
 from .config import Config
 from .training import Training
-from ..runtime.device import retry_on_oom
+from ..runtime.device import retry_on_oom, tuned_kernels
 from ..runtime.randomness import make_generator, seeded
 from ..samples import Samples, as_floats
 
@@ -53,30 +54,36 @@ def _threat(training: Training) -> Threat:
 
 def _answers(training: Training, samples: Samples, margin: bool) -> dict[str, Tensor]:
     """The class that the model gives each image: clean, and under each attack."""
-    network, threat = training.whole_batch_network(), _threat(training)
+    network, threat, group = training.own_network(), _threat(training), training.group
     generator = make_generator("monitor", device=training.device)
 
-    def answer(images: Tensor, labels: Tensor) -> list[Tensor]:
-        clean = as_floats(images)
+    def answer(clean: Tensor, labels: Tensor, noise: Tensor) -> list[Tensor]:
         logits = network(clean).logits
-        if not logits.isfinite().all():
-            steps = len(training.loader)
-            raise diverged("model's output", training.trainer.steps_taken // steps, steps)
         attacked = [
             pgd_examples(network, clean, labels, threat, 1, None),
-            pgd_examples(network, clean, labels, threat, 10, generator),
+            pgd_examples(network, clean, labels, threat, 10, noise),
         ]
         if margin:  # from where PGD ended, so that only its survivors cost anything
             start = attacked[-1] - clean
             attacked.append(pgd_examples(network, clean, labels, threat, 10, start, carlini_wagner))
-        return [logits.argmax(1), *(network(images).logits.argmax(1) for images in attacked)]
+        answers = [network(images).logits.argmax(1) for images in attacked]
+        return [logits.isfinite().all(1).long(), logits.argmax(1), *answers]
 
     size = attack_batch_size(training.config)
-    batches = []
-    for first in range(0, len(samples.labels), size):
-        batch = samples.take(slice(first, first + size)).to(training.device)
-        batches.append(torch.stack([*retry_on_oom(answer, *batch)]).cpu())
-    return dict(zip(("clean", "fgsm", "robust", "margin"), torch.cat(batches, 1), strict=False))
+    own = {}  # each process takes whole batches, so that none waits for another within a pass
+    for number, first in enumerate(range(0, len(samples.labels), size)):
+        images, labels = samples.take(slice(first, first + size)).to(training.device)
+        clean = as_floats(images)
+        noise = threat.noise(clean, generator)
+        if number % group.size == group.rank:
+            own[number] = torch.stack([*retry_on_oom(answer, clean, labels, noise)]).cpu()
+
+    batches = ChainMap(*group.collect(own))
+    finite, *answers = torch.cat([batches[number] for number in sorted(batches)], 1)
+    if not finite.all():
+        steps = len(training.loader)
+        raise diverged("model's output", training.trainer.steps_taken // steps, steps)
+    return dict(zip(("clean", "fgsm", "robust", "margin"), answers, strict=False))
 
 
 def _correct(answers: Mapping[str, Tensor], labels: Tensor) -> dict[str, Tensor]:
@@ -98,12 +105,13 @@ def _figures(training: Training, samples: Samples, held_out: bool) -> dict[str, 
     else:
         del figures["fgsm"]
     if training.config.evaluation.track_geometry:
-        network, size = training.whole_batch_network(), attack_batch_size(training.config)
+        network, size = training.own_network(), attack_batch_size(training.config)
         on_device = samples.to(training.device)
         figures |= snapshot(network, on_device, _threat(training), 10, size).geometry()
     return figures
 
 
+@tuned_kernels()
 def validate(training: Training) -> dict[str, float]:
     """The history's columns for the model as it stands. It changes nothing."""
     train = training.trainer.setup.train

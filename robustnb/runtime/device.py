@@ -11,9 +11,9 @@ __all__ = ['DTYPES', 'NO_FLOAT64', 'pick_device', 'pick_precision', 'to_device',
 import os
 import platform
 import re
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from torch import Tensor
 
 from .. import __version__
 from .errors import InputError
+from .progress import log
 
 # %% ../../nbs/lib/runtime/device.ipynb #5af9c6c2
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -35,13 +36,35 @@ def _cuda_text() -> str:
     return f"PyTorch sees {count} CUDA devices"
 
 
+@cache
+def _say_once(text: str) -> None:
+    log(text)  # and no warning, which papermill would not show
+
+
+@cache
+def _require_kernels(device: torch.device) -> None:
+    """Run one kernel, since PyTorch sees a GPU even if it was built with no code for it."""
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        major, minor = torch.cuda.get_device_capability(device)
+        raise InputError(
+            f"This build of PyTorch has no kernels for {torch.cuda.get_device_name(device)} "
+            f"(sm_{major}{minor}), only for {', '.join(torch.cuda.get_arch_list())}. Install "
+            "another from pytorch.org: those for CUDA 12.6 cover older GPUs, such as a V100 or a "
+            "GTX 1080. Or set device to cpu."
+        ) from error
+
+
 def pick_device(name: str = "auto") -> torch.device:
     """The named device; for `auto`, CUDA where it works."""
     name = name.strip().lower()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
         if name == "cpu" and torch.cuda.device_count():
-            warnings.warn(f"Running on the CPU: {_cuda_text()}.", stacklevel=1)
+            _say_once(f"Running on the CPU, with a recipe for one: {_cuda_text()}.")
     if name == "cpu" or (name == "mps" and torch.backends.mps.is_available()):
         return torch.device(name)
 
@@ -54,7 +77,7 @@ def pick_device(name: str = "auto") -> torch.device:
     device = torch.device(name)
     if not torch.cuda.is_available() or (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"device cannot be {name!r}: {_cuda_text()}.")
-    torch.cuda.init()  # so that `seeded` covers it
+    _require_kernels(device)  # which also starts CUDA, so that `seeded` covers it
     return device
 
 
@@ -63,7 +86,7 @@ def pick_precision(name: str, device: torch.device) -> str:
     if name != "auto":
         return name
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        native = torch.cuda.get_device_capability(device) >= (8, 0)
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return "bf16" if native else "fp32"
@@ -73,7 +96,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor` on `device`. A copy to a GPU is queued, and the host goes on."""
     queued = tensor.is_cpu and device.type == "cuda"
     if queued:
-        tensor = tensor.pin_memory()
+        tensor = tensor.contiguous().pin_memory()  # which would keep the strides, and any gaps
     return tensor.to(device, non_blocking=queued)
 
 
@@ -106,22 +129,30 @@ def in_float64(tensor: Tensor) -> Tensor:
     return (tensor.cpu() if tensor.device.type in NO_FLOAT64 else tensor).double()
 
 # %% ../../nbs/lib/runtime/device.ipynb #0fd5d771
+def _set_ieee(owners: Sequence[Any], undo: ExitStack) -> None:
+    for owner in owners:
+        if owner.fp32_precision != "ieee":
+            undo.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+            owner.fp32_precision = "ieee"
+
+
 @contextmanager
 def true_fp32() -> Iterator[None]:
     """A block in which fp32 is not rounded to TF32."""
     backends: Any = torch.backends
-    owners = (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    matmuls = (backends.cuda.matmul, backends.mkldnn.matmul)
     with ExitStack() as undo:
-        for owner in owners:
-            undo.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
-        with suppress(RuntimeError):
-            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("highest")
-        with suppress(RuntimeError):
-            undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
-            backends.cudnn.allow_tf32 = False
-        for owner in owners:
-            owner.fp32_precision = "ieee"
+        _set_ieee([backends, backends.cudnn], undo)
+        if backends.cuda.matmul.fp32_precision != "ieee":
+            with suppress(RuntimeError):
+                before = torch.get_float32_matmul_precision()
+                undo.callback(torch.set_float32_matmul_precision, before)
+                torch.set_float32_matmul_precision("highest")
+        if backends.cudnn.conv.fp32_precision != "ieee":
+            with suppress(RuntimeError):
+                undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+                backends.cudnn.allow_tf32 = False
+        _set_ieee([*matmuls, backends.cudnn.conv, backends.cudnn.rnn], undo)
         yield
 
 
@@ -169,9 +200,20 @@ def require_memory(
         )
 
 # %% ../../nbs/lib/runtime/device.ipynb #9c3f2226
+_NO_MEMORY = (
+    "DefaultCPUAllocator",
+    "out of memory",  # MPS, and CUDA outside PyTorch's allocator
+    "_ALLOC_FAILED",  # cuBLAS, cuSOLVER and cuDNN 8
+    "_ALLOCATION_FAILED",  # cuDNN 9
+    "unable to find an engine",  # cuDNN, when no kernel has room for its workspace
+    "Unable to find a valid cuDNN algorithm",
+)
+
+
 def out_of_memory(error: BaseException) -> bool:
-    """Whether PyTorch could not allocate. On the CPU, that has no class of its own."""
-    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+    """Whether memory could not be had. Only PyTorch's own GPU allocator has a class for that."""
+    said = any(words in str(error) for words in _NO_MEMORY)
+    return said or isinstance(error, torch.OutOfMemoryError)
 
 
 @contextmanager
@@ -186,17 +228,19 @@ def explain_oom(remedy: str) -> Iterator[None]:
 
 # %% ../../nbs/lib/runtime/device.ipynb #8de30ff5
 def retry_on_oom(
-    function: Callable[[Tensor, Tensor], Sequence[Tensor]], images: Tensor, labels: Tensor
+    function: Callable[..., Sequence[Tensor]], images: Tensor, *more: Tensor
 ) -> Sequence[Tensor]:
     """`function`'s tensors, each a row an image, from pieces as small as memory demands."""
     try:
-        return function(images, labels)
+        return function(images, *more)
     except RuntimeError as error:
         if not out_of_memory(error):
             raise
-        if len(labels) == 1:
-            remedy = "Set device to cpu." * (not images.is_cpu)
+        if len(images) == 1:
+            remedy = "" if images.is_cpu else "Set device to cpu."
             raise MemoryError(f"The device ran out of memory on one image. {remedy}") from error
-    halves = zip(images.chunk(2), labels.chunk(2), strict=True)  # here, the failed pass is freed
+
+    # Only here, outside the handler, is the failed pass freed.
+    halves = zip(*(tensor.chunk(2) for tensor in (images, *more)), strict=True)
     found = [retry_on_oom(function, *half) for half in halves]
     return [torch.cat(pieces) for pieces in zip(*found, strict=True)]

@@ -154,6 +154,7 @@ class Trainer:
         self.steps_taken = 0
         self._start: dict[str, Any] = {}  # what `step` took from its first batch
 
+    @tuned_kernels()  # cuDNN keeps the kernel that it first chose for a shape
     def set_up(self, sample: Samples, batch_size: int, group: Group = ALONE, **more: Any) -> None:
         """Check that the model, the method and the images fit. `more` are fields of `Setup`."""
         settings, device = self.settings, trainable(self.model)[0].device
@@ -201,6 +202,7 @@ class Trainer:
         device = self.setup.train.labels.device
         self.generator = make_generator(self.settings.seed, "method", epoch, device=device)
 
+    @tuned_kernels()
     def prepare(self) -> None:
         """Let the method fit or calibrate, and give its own weights an optimiser."""
         for part in self.method.parts:

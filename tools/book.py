@@ -1,6 +1,6 @@
 """Run the notebooks at the top of nbs/, and store their outputs in them.
 
-Usage: python reports/book.py [PREFIX ...], such as `02 33`. With none, it runs them all, which
+Usage: python tools/book.py [PREFIX ...], such as `02 33`. With none, it runs them all, which
 needs CIFAR-10 and over two hours on one core. Runs that are already in runs/ are reused.
 """
 
