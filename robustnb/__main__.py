@@ -13,9 +13,11 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from . import __version__
+from .attacks.pgd import eps_text
 from .benchmark.timing import BenchmarkSettings
 from .data.standard import DATASETS
 from .evaluation.attacks import ATTACKS
+from .evaluation.corruptions import mean_corruption_accuracy
 from .methods.catalogue import PARTS, parse_method
 from .methods.interface import AddOn
 from .models.build import FAMILIES
@@ -23,7 +25,7 @@ from .models.networks import NETWORKS
 from .outputs import OVERWRITE_HELP, value_text
 from .runs.config import GENERAL, all_parameters
 from .runs.config_files import TRUST_HELP, with_config_file
-from .runs.evaluate_checkpoint import EvaluationSettings, evaluate_checkpoint
+from .runs.evaluate_models import EvaluationSettings, evaluate_models
 from .runs.identity import FINAL_EVALUATION, MACHINE
 from .runs.presets import PRESETS
 from .runs.run import list_runs, load_run
@@ -31,7 +33,7 @@ from .runs.train import train
 from .runtime.device import pick_device
 from .runtime.errors import InputError, unknown
 from .runtime.group import join_group
-from .runtime.options import Options, Parameter, is_on, option, parameters_of
+from .runtime.options import Options, Parameter, is_on, is_unset, option, parameters_of
 from .runtime.progress import log
 from .studies.compare import StudySettings, compare
 from .studies.grid import read_methods
@@ -68,15 +70,21 @@ def _runs(folder: str | None = None) -> None:
 
 
 def _evaluate(**parameters: Any) -> None:
-    found = evaluate_checkpoint(**parameters)
-    if len(found.curve):
-        log(found.curve.to_string())
-    folder = found.settings.report_dir
-    if folder:
-        from robustnb.plots.evaluations import write_evaluation  # loads Matplotlib
+    found = evaluate_models(**parameters)
+    for done in found.models:
+        if done.result.curve is not None:
+            points = (f"{eps_text(eps)}: {value:.1%}" for eps, value in done.result.curve.items())
+            log(f"Worst case of {done.label} by epsilon. {', '.join(points)}")
+        if done.result.corruptions is not None:
+            mean = mean_corruption_accuracy(done.result.corruptions)
+            log(f"Mean accuracy of {done.label} under corruptions: {mean:.1%}")
 
-        group = join_group(pick_device(found.settings.device))
-        log(f"Wrote {group.on_rank_zero(partial(write_evaluation, found, folder))}")
+    folder = parameters.get("report_dir")
+    if not is_unset(folder):
+        from robustnb.plots.section import write_section  # loads Matplotlib
+
+        group = join_group(pick_device(found.device))
+        log(f"Wrote {group.on_rank_zero(partial(write_section, found, str(folder)))}")
 
 
 def _compare(**parameters: Any) -> None:
@@ -154,7 +162,7 @@ def _commands() -> dict[str, Command]:
             {"nargs": "?", "metavar": "FOLDER", "help": "Unset: runs/."},
         ),
         "evaluate": Command(
-            _evaluate, "Attack a run, or any weights.", parameters_of(EvaluationSettings)
+            _evaluate, "Attack runs, or any weights.", parameters_of(EvaluationSettings)
         ),
         "compare": Command(
             _compare, "Compare methods over seeds.", parameters_of(StudySettings) | shared

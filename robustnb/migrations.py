@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['RUN_FORMAT', 'STUDY_FORMAT', 'migrate_record', 'earlier_data', 'data_fingerprint', 'earlier_fingerprints',
-           'migrate_history', 'migrate_state', 'migrate_training', 'migrate_results', 'keep_earlier_results',
-           'earlier_evaluation_keys', 'migrate_study']
+           'migrate_history', 'migrate_state', 'migrate_training', 'migrate_results', 'migrate_evaluation',
+           'keep_earlier_results', 'earlier_evaluation_keys', 'migrate_study']
 
 # %% ../nbs/lib/migrations.ipynb #29f2bd5f
 import hashlib
@@ -66,7 +66,7 @@ def migrate_record(record: dict[str, Any], path: Path) -> dict[str, Any]:
     given = {name: settings[name] for name in typed if name not in ("device", "compile")}
     comparable = {k: v for k, v in record["fingerprints"].items() if not k.endswith("code")}
     changes = {"settings": settings, "given": given, "fingerprints": comparable}
-    changes["data"] = record["data"] | {"keep_apart": False}
+    changes["data"] = record["data"] | {"keep_apart": False, "subset": "first"}
     return record | changes | {"id": "", "code": [], "parts": {}, "warnings": [], "left_out": []}
 
 # %% ../nbs/lib/migrations.ipynb #1a1a4fa0
@@ -211,6 +211,12 @@ def migrate_training(state: dict[str, Any], own: Sequence[torch.optim.Optimizer]
 def migrate_results(results: dict[str, Any]) -> dict[str, Any]:
     """results.json."""
     return {"run": "", "code": None, "settings": {}, "left_out": []} | results
+
+
+def migrate_evaluation(evaluation: dict[str, Any]) -> dict[str, Any]:
+    """A file in evaluations/. Without an `order`, each subset was the first images."""
+    first = ",".join(map(str, range(len(evaluation["survived"]["clean"]))))
+    return {"order": first, "parts": {}, "predictions": ""} | evaluation
 
 
 def keep_earlier_results(folder: Path) -> None:

@@ -74,7 +74,9 @@ def fill_in(page: Path, parts: Mapping[str, str]) -> None:
 OVERWRITE_HELP = "Whether to replace what something else has written in the same place."
 _FILES = {  # what each kind of report may write, so that it can be refused before the work
     "run": "training.png examples.png sd-terms.png tangents.png components.png",
-    "evaluation": "evaluation.json classes.csv accuracy.png budgets.png examples.png",
+    "evaluation": "evaluation*.json table.csv classes.csv budgets.csv corruptions.csv table.tex "
+    "corruptions.tex section.tex accuracy.p[nd][gf] budgets.p[nd][gf] classes.p[nd][gf] "
+    "corruptions.p[nd][gf] examples*.p[nd][gf]",
     "study": "study.json runs.csv table.tex tradeoff.png differences.png sensitivity-*.png",
     "benchmark": "rounds.csv speed.png",
 }

@@ -65,6 +65,7 @@ def checked_samples(images: Any, labels: Any, bounded: bool, values: bool = True
     images = images if _on_disk(images) else as_tensor(images, "the images")
     labels = as_tensor(labels, "the labels")
     labels = labels.long() if labels.dtype == torch.bool else labels
+    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
     if not len(images) or labels.shape != (len(images),):
         raise InputError(f"{len(images)} images need one label each, not {tuple(labels.shape)}.")
     if (values or labels.is_cpu) and ((labels % 1 != 0) | (labels < 0)).any():
@@ -144,3 +145,9 @@ class Batch(NamedTuple):
     indices: Tensor  # which training images these are
     moves: CropFlip = CropFlip()
     mixed: Tensor | None = None  # a row of probabilities an image, if they have no one class
+
+    def take(self, rows: slice) -> "Batch":
+        """Some of the batch."""
+        moves = self.moves.of_rows(lambda tensor: tensor[rows])
+        mixed = None if self.mixed is None else self.mixed[rows]
+        return Batch(self.images[rows], self.labels[rows], self.indices[rows], moves, mixed)

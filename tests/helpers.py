@@ -14,6 +14,7 @@ from torch import nn
 
 import robustnb as rn
 from robustnb.runs.build import build_run
+from robustnb.runs.evaluate_models import evaluate_models
 
 ROOT = Path(__file__).resolve().parents[1]
 TINY = {
@@ -123,3 +124,9 @@ def with_batchnorm(num_classes=10):
 
 def with_dropout(num_classes=10):
     return with_batchnorm(num_classes).insert(4, nn.Dropout(0.2))
+
+
+def evaluate_one(**parameters):
+    """What `robustnb evaluate` finds for one model."""
+    (found,) = evaluate_models(**parameters).models
+    return found

@@ -105,7 +105,7 @@ def test_divergence_in_the_last_step_is_reported_like_any_other(monkeypatch):
 def test_a_users_file_is_refused_before_any_work(name, line, trained, monkeypatch, capsys):
     Path("mine").mkdir(), Path("mine", name).write_text("Mine.")
     before = contents(".")
-    monkeypatch.setattr("robustnb.evaluation.suite.Suite.attack", None)
+    monkeypatch.setattr("robustnb.evaluation.runner.AttackRunner.attack", None)
     monkeypatch.setattr(rn.Trainer, "prepare", None)
     assert main(line.format(trained.path).split()) == 2
     assert contents(".") == before and "mine" in capsys.readouterr().err

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from helpers import evaluate_one
 from published import CHECKPOINTS
 from test_evaluation import Masked, exact_reach, linear_problem
 from torch import nn
 
 import robustnb as rn
 from robustnb.__main__ import main
-from robustnb.runs.evaluate_checkpoint import evaluate_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::robustnb.RobustnessWarning")
 
@@ -110,7 +110,7 @@ def test_worst_is_on_the_images_that_all_attacks_saw_and_clean_on_all():
 def test_every_way_in_has_the_same_default_in_l2(digits):
     np.savez("own.npz", x_test=digits.test_images, y_test=digits.test_labels)
     given = {"norm": "l2", "attacks": "none"}
-    command = evaluate_checkpoint(model="helpers:convolutional", dataset="own.npz", **given)
+    command = evaluate_one(model="helpers:convolutional", dataset="own.npz", **given)
     python = rn.evaluate(command.model, *digits.test, **given)
     assert command.result.settings["eps"] == python.settings["eps"] == 128 / 255
 
@@ -118,7 +118,7 @@ def test_every_way_in_has_the_same_default_in_l2(digits):
 @pytest.mark.real_data
 def test_wongs_model_is_seen_through():
     weights = Path(os.environ["ROBUSTNB_DATA"], "checkpoints", CHECKPOINTS["wong"][0])
-    found = evaluate_checkpoint(
+    found = evaluate_one(
         model="published:wong",
         weights=weights,
         dataset="mnist",

@@ -23,7 +23,7 @@ from robustnb.models.networks import NETWORKS
 from robustnb.outputs import fill_in
 from robustnb.plots.pages import markdown_table
 from robustnb.runs.config import GENERAL, read_parameters
-from robustnb.runs.evaluate_checkpoint import EvaluationSettings
+from robustnb.runs.evaluate_models import EvaluationSettings
 from robustnb.runtime.options import parameters_of
 from robustnb.studies.compare import StudySettings
 from robustnb.studies.grid import configurations

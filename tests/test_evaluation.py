@@ -15,7 +15,7 @@ from torch import nn
 
 import robustnb as rn
 from robustnb.attacks.pgd import Threat
-from robustnb.evaluation import suite
+from robustnb.evaluation import runner
 from robustnb.evaluation.ensemble import run_ensemble, square_fits
 from robustnb.evaluation.sanity import disagreements
 
@@ -237,7 +237,7 @@ def test_an_attack_that_leaves_the_ball_gains_nothing(monkeypatch):
     model, images, labels = linear_problem(2)
     reach = exact_reach(model, images, labels, "linf")
     monkeypatch.setattr(
-        suite, "run_ensemble", lambda _, clean, *a, **k: 1 - clean
+        runner, "run_ensemble", lambda _, clean, *a, **k: 1 - clean
     )  # flips every label
     result = rn.evaluate(model, images, labels, reach.quantile(0.5).item(), "fab")
     assert result.survived["fab"][reach > reach.quantile(0.5)].all()
@@ -257,7 +257,7 @@ def test_restarts_and_subsets(trained, digits):
 
 
 def test_a_killed_evaluation_resumes(trained, digits, monkeypatch):
-    attack, attacked = suite.Suite.attack, []
+    attack, attacked = runner.AttackRunner.attack, []
 
     def counted(self, name, clean, labels, batch=0):
         if name == "pgd10":
@@ -272,7 +272,7 @@ def test_a_killed_evaluation_resumes(trained, digits, monkeypatch):
         )
 
     whole = run()
-    monkeypatch.setattr(suite.Suite, "attack", counted)
+    monkeypatch.setattr(runner.AttackRunner, "attack", counted)
     with pytest.raises(Killed):
         run()
     assert torch.equal(run().survived["pgd10"], whole.survived["pgd10"])

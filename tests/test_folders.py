@@ -7,14 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import tiny
+from helpers import evaluate_one, tiny
 from PIL import Image
 from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import RandomInvert
 
 import robustnb as rn
-from robustnb.runs.evaluate_checkpoint import evaluate_checkpoint
 
 SPLITS = [
     ["train", "Training", "trainset", "seg_train", "TrainData"],
@@ -111,10 +110,10 @@ def test_a_source_and_a_class_map_go_by_name(trained, digits):
         tiny(dataset=data, model="mlp", train_size=None, eps=0.1) for data in (digits, flipped)
     ]
     given = {"run_dir": trained.path, "attacks": "none", "eps": 0.3, "eval_size": 50}
-    same, other = (evaluate_checkpoint(**given, source=s.path).result.accuracy for s in sources)
+    same, other = (evaluate_one(**given, source=s.path).result.accuracy for s in sources)
     assert other["transfer"] == pytest.approx(same["transfer"], abs=0.1)
     Path("map.csv").write_text("output,class,count\n" + "".join(f"{n},{n},77\n" for n in names))
-    assert evaluate_checkpoint(**given, class_map="map.csv").result.accuracy["clean"] > 0.9
+    assert evaluate_one(**given, class_map="map.csv").result.accuracy["clean"] > 0.9
 
 
 def test_a_class_that_was_passed_over_is_named():
@@ -140,4 +139,4 @@ def test_class_names_are_part_of_the_data_and_come_with_the_weights():
     Path("root/dog").rename("root/fox")
     assert tiny(**given).config["data"]["classes"] == ["cat", "fox"]
     with pytest.raises(rn.InputError, match="does not know the class 'fox'"):
-        evaluate_checkpoint(model="mlp", weights=run.path, dataset="root", attacks="none")
+        evaluate_one(model="mlp", weights=run.path, dataset="root", attacks="none")

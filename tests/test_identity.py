@@ -14,7 +14,7 @@ from helpers import ROOT, TINY, contents, convolutional, interrupted, python, sa
 
 import robustnb as rn
 from robustnb.__main__ import main
-from robustnb.evaluation import suite
+from robustnb.evaluation import runner
 from robustnb.methods.catalogue import PARTS
 from robustnb.methods.sd import SD
 from robustnb.runs import presets
@@ -25,13 +25,13 @@ from robustnb.runtime import code_hashes
 @pytest.fixture
 def attacked(monkeypatch):
     """The attack and the first row of each batch, other than those of the sanity checks."""
-    attack, seen = suite.Suite.attack, []
+    attack, seen = runner.AttackRunner.attack, []
 
     def counted(self, name, clean, labels, batch=None):
         seen.extend([(name, batch)] * (batch is not None and not name.startswith("clean")))
         return attack(self, name, clean, labels, batch or 0)
 
-    monkeypatch.setattr(suite.Suite, "attack", counted)
+    monkeypatch.setattr(runner.AttackRunner, "attack", counted)
     return seen
 
 
@@ -75,7 +75,7 @@ def test_a_run_on_a_dataset_object_is_given_it_again(digits):
 def test_a_strengthened_attack_never_returns_its_old_figure(monkeypatch):
     given = {"attacks": "pgd10", "train_size": 400, "model": "mlp"}
     with monkeypatch.context() as patch, warnings.catch_warnings(action="ignore"):
-        for module in ("suite", "evaluate"):
+        for module in ("runner", "evaluate"):
             patch.setattr(f"robustnb.evaluation.{module}.definition", lambda *_: [])
         weak = tiny(**given).results["accuracy"]["best"]["pgd10"]
     assert tiny(**given).results["accuracy"]["best"]["pgd10"] < weak - 0.1
@@ -335,9 +335,9 @@ def test_a_module_that_is_only_held_or_passed_on_counts(edit):
 
 def test_a_figure_is_not_reused_under_other_code(edit, attacked, monkeypatch):
     run = tiny(**OWN)
-    spec, source = code_hashes._sources["robustnb.evaluation.suite"]
+    spec, source = code_hashes._sources["robustnb.evaluation.runner"]
     monkeypatch.setitem(
-        code_hashes._sources, "robustnb.evaluation.suite", (spec, source + b"x = 1")
+        code_hashes._sources, "robustnb.evaluation.runner", (spec, source + b"x = 1")
     )
     attacked.clear()
     assert tiny(**OWN).path == run.path and attacked

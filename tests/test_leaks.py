@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from helpers import interrupted, same_weights, tiny
+from helpers import evaluate_one, interrupted, same_weights, tiny
 from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
@@ -24,7 +24,6 @@ from torchvision.transforms import ToTensor
 import robustnb as rn
 from robustnb.evaluation.journal import Journal
 from robustnb.runs import validation
-from robustnb.runs.evaluate_checkpoint import evaluate_checkpoint
 from robustnb.samples import as_floats
 
 pytestmark = pytest.mark.filterwarnings("ignore::robustnb.RobustnessWarning")
@@ -173,7 +172,7 @@ def test_no_scored_image_was_ever_trained_on(seed, watched):
     if "model" not in start:
         watched.tested = set()
         given = write(dice.choice(["folder", "npz"]), "all", {"train": range(250)})
-        evaluate_checkpoint(model="mlp", **start, **given, split="all", attacks="none")
+        evaluate_one(model="mlp", **start, **given, split="all", attacks="none")
         assert watched.tested >= set(range(220, 250)) and not watched.tested & watched.trained
 
 
@@ -186,7 +185,7 @@ def test_a_resized_image_is_known_again_and_the_results_say_what_was_left_out(wa
     assert count > 10 and run.results["left_out"] == [said] and said in run.results["warnings"]
     assert not numbers_of(rn.load_run(run.path).data().test_images) & watched.trained
 
-    found = evaluate_checkpoint(run_dir=run.path, dataset="old", attacks="none", split="all")
+    found = evaluate_one(run_dir=run.path, dataset="old", attacks="none", split="all")
     assert numbers_of(found.samples.images) == set(range(60)) - numbers_of(
         parent.trained_on().images
     )

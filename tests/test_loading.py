@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import robustnb as rn
 from robustnb.__main__ import main
-from robustnb.runs import evaluate_checkpoint as checkpoints
+from robustnb.runs import evaluate_models as checkpoints
 
 CASES = json.loads((ROOT / "tests/robustbench.json").read_text())
 

@@ -48,7 +48,7 @@ def test_with_no_room_at_all_the_weights_are_kept(monkeypatch):
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError, match="on one image"):
-        patch.setattr("robustnb.evaluation.suite.Suite.attack", overflow)
+        patch.setattr("robustnb.evaluation.runner.AttackRunner.attack", overflow)
         tiny(attacks="fgsm")
     monkeypatch.setattr(rn.Trainer, "prepare", None)
     assert "fgsm" in tiny(attacks="fgsm").results["accuracy"]["best"]

@@ -30,7 +30,7 @@ from robustnb.methods.sat import SAT
 from robustnb.methods.sd import shrink, span
 from robustnb.methods.trades import TRADES, trades_loss
 from robustnb.models.build import build_model
-from robustnb.models.network import Network, Output
+from robustnb.models.classifier import Classifier, Output
 from robustnb.runtime.group import ALONE
 from robustnb.samples import Samples
 
@@ -87,7 +87,7 @@ def step_of(given, method):
         Threat(options.get("eps", 8 / 255)),
         (options.get("steps"), options.get("step_size")),
     )
-    network, train = Network(model, clean), Samples(clean, labels)
+    network, train = Classifier(model, clean), Samples(clean, labels)
     setup = Setup(
         network, train, 3, threat, *attack, len(clean), 0, method.base, method.names, Path()
     )

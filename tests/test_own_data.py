@@ -9,13 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from helpers import tiny
+from helpers import evaluate_one, tiny
 from PIL import Image
 
 import robustnb as rn
 from robustnb.data.pictures import as_seen, open_picture
 from robustnb.plots.evaluations import write_evaluation
-from robustnb.runs.evaluate_checkpoint import evaluate_checkpoint
 
 RNG = np.random.default_rng(0)
 IMAGES, LABELS = RNG.integers(256, size=(30, 3, 6, 10), dtype=np.uint8), np.arange(30) % 3
@@ -110,7 +109,7 @@ def test_a_run_keeps_its_own_test_split_when_its_data_move():
     np.savez("here.npz", x=IMAGES, y=LABELS)
     run = tiny(dataset="here.npz", split_seed=1, train_size=None, val_size=3)
     Path("here.npz").rename("there.npz")
-    found = evaluate_checkpoint(run_dir=run.path, dataset="there.npz", attacks="none")
+    found = evaluate_one(run_dir=run.path, dataset="there.npz", attacks="none")
     assert torch.equal(found.samples.images, run.data().test_images)
 
 
@@ -206,7 +205,7 @@ def test_weights_are_not_matched_to_other_names_by_position():
     np.savez("b.npz", x=255 - IMAGES, y=np.array(["cats", "Dogs"])[LABELS % 2])
     run = tiny(dataset="a.npz", model="mlp", train_size=None, val_size=2)
     with pytest.raises(rn.InputError, match="does not know the class 'Dogs'"):
-        evaluate_checkpoint(model="mlp", weights=run.path, dataset="b.npz", attacks="none")
+        evaluate_one(model="mlp", weights=run.path, dataset="b.npz", attacks="none")
 
 
 def test_the_limits_of_size_and_depth():
@@ -316,7 +315,7 @@ def test_five_channels_oblong_images_and_awkward_names():
     options = {"tart_tangent": "autoencoder", "tart_fit_steps": 5, "tart_dim": 4}
     run = tiny(dataset="odd.npz", method="at+sd+tart", train_size=None, val_size=6, **options)
     assert run.model(torch.rand(1, 5, 9, 14)).shape == (1, 3)
-    write_evaluation(evaluate_checkpoint(run_dir=run.path, attacks="fgsm"), "report")
+    write_evaluation(evaluate_one(run_dir=run.path, attacks="fgsm"), "report")
     assert "\n'=1+1," in Path("report/classes.csv").read_text()
 
 
@@ -324,8 +323,8 @@ def test_a_run_is_evaluated_on_other_images_by_class_name():
     run = tiny(dataset=tree("a", "b", "c"), train_size=None, val_size=2)
     for name in "bc":
         save(f"more/test/{name}/0.png", PICTURE.convert("L"))
-    samples = evaluate_checkpoint(run_dir=run.path, dataset="more", attacks="none").samples
+    samples = evaluate_one(run_dir=run.path, dataset="more", attacks="none").samples
     assert samples.labels.tolist() == [1, 2] and samples.images.shape[1] == 3
     save("root/a/new.png")
     with pytest.raises(rn.InputError, match="has changed since"):
-        evaluate_checkpoint(run_dir=run.path)
+        evaluate_one(run_dir=run.path)

@@ -5,14 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import interrupted, python, same_weights, tiny, weights, with_batchnorm
+from helpers import evaluate_one, interrupted, python, same_weights, tiny, weights, with_batchnorm
 from published import MEAN, STD
 from torch import nn
 
 import robustnb as rn
 from robustnb.__main__ import main
-from robustnb.models.network import Network
-from robustnb.runs.evaluate_checkpoint import evaluate_checkpoint
+from robustnb.models.classifier import Classifier
 
 
 class Homely(nn.Module):
@@ -132,7 +131,7 @@ def test_library_models(name, head, colour):
         val_size=10,
     )
     model, images = rn.load_run(run.path).model, colour.test_images[:3] / 255
-    logits, features = Network(model, images)(images)
+    logits, features = Classifier(model, images)(images)
     torch.testing.assert_close(getattr(model, head)(features), logits)
     torch.testing.assert_close(
         torch.export.load(run.export("model.pt2")).module()(images), logits, atol=1e-4, rtol=1e-4
@@ -144,9 +143,7 @@ def test_library_models(name, head, colour):
 def test_checkpoints_as_people_save_them(prefix, key, trained):
     state = {prefix + name: value for name, value in weights(trained.path, "best").items()}
     torch.save(state if key is None else {key: state, "epoch": 3}, "theirs.pth")
-    found = evaluate_checkpoint(
-        model="small", weights="theirs.pth", dataset="digits", attacks="none"
-    )
+    found = evaluate_one(model="small", weights="theirs.pth", dataset="digits", attacks="none")
     assert found.result.accuracy["clean"] == trained.results["accuracy"]["best"]["clean"]
 
 
@@ -155,7 +152,7 @@ def test_weights_that_do_not_fit_or_need_unpickling_are_refused(trained):
     torch.save(Homely(), "whole.pth")
     for file, message in (("short.pth", "1 missing"), ("whole.pth", r"model\.state_dict\(\)")):
         with pytest.raises(rn.InputError, match=message):
-            evaluate_checkpoint(model="small", weights=file, dataset="digits", attacks="none")
+            evaluate_one(model="small", weights=file, dataset="digits", attacks="none")
 
 
 def test_fine_tuning_on_other_classes_keeps_all_but_the_last_layer():
@@ -188,7 +185,7 @@ def test_published_models_give_their_published_accuracy(name, clean):
     file = Path(os.environ["ROBUSTNB_DATA"], f"checkpoints/cifar10_{name}.pth")
     if not file.exists():
         pytest.skip(f"needs {file.name}")
-    found = evaluate_checkpoint(
+    found = evaluate_one(
         model=f"published:{name}",
         weights=file,
         mean=MEAN,

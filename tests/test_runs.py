@@ -14,6 +14,7 @@ import torch
 from helpers import (
     TINY,
     contents,
+    evaluate_one,
     held_by_another,
     in_a_process,
     interrupted,
@@ -29,7 +30,6 @@ from robustnb.methods.catalogue import PARTS
 from robustnb.plots.evaluations import write_evaluation
 from robustnb.plots.pages import write_run_report
 from robustnb.runs import fit, validation
-from robustnb.runs.evaluate_checkpoint import evaluate_checkpoint
 from robustnb.runs.training import Training
 
 
@@ -352,7 +352,7 @@ def test_a_warning_about_the_data_is_stored_with_the_figures(digits):
     images, labels = digits.train.take(slice(300))
     np.savez("d.npz", x_train=images, y_train=labels, x_test=images[:50], y_test=labels[:50])
     study = rn.compare("at", "0,1", dataset="d.npz", **TINY)
-    evaluated = evaluate_checkpoint(run_dir=study.finished["at", 0].path, attacks="none")
+    evaluated = evaluate_one(run_dir=study.finished["at", 0].path, attacks="none")
     run = rn.load_run(study.finished["at", 1].path)
     assert any("Left out 50 of 300 training images" in text for text in run.results["warnings"])
     pages = [study.path / "README.md", write_run_report(run, "run", {})]

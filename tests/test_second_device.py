@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from helpers import MODERN, TINY, Killed, weights, with_batchnorm
+from helpers import MODERN, TINY, Killed, evaluate_one, weights, with_batchnorm
 from second_device import DEVICE, WrongDevice, second_device
 from test_methods import every_method, trainer_of
 from torch import nn
@@ -13,7 +13,6 @@ from torch import nn
 import robustnb as rn
 from robustnb.plots.runs import plot_examples, plot_tangents
 from robustnb.runs.analysis import analyse
-from robustnb.runs.evaluate_checkpoint import evaluate_checkpoint
 from robustnb.theory.bound import feature_lipschitz
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*meta parameter")
@@ -127,8 +126,8 @@ def test_evaluation_agrees_with_the_cpu(trained, digits):
     given = {"run_dir": trained.path, "source": trained.path, "eval_size": 6, "eps": 0.3}
     given |= {"attacks": "fgsm,pgd10,fast", "cache_dir": "cache"}
     with second_device():
-        found = evaluate_checkpoint(**given).result
-    assert found.accuracy == evaluate_checkpoint(**given).result.accuracy
+        found = evaluate_one(**given).result
+    assert found.accuracy == evaluate_one(**given).result.accuracy
 
 
 @pytest.mark.slow

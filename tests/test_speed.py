@@ -16,8 +16,8 @@ from robustnb.__main__ import main
 from robustnb.attacks.pgd import Threat, pgd_examples
 from robustnb.models.adapter import frozen
 from robustnb.models.build import build_model
+from robustnb.models.classifier import Classifier
 from robustnb.models.int8 import has_int8
-from robustnb.models.network import Network
 from robustnb.runs.build import on_this_machine
 from robustnb.runs.presets import resolve
 
@@ -61,7 +61,7 @@ def test_folding_keeps_logits_and_gradients(name, pairs):
     torch.manual_seed(0)
     pixels = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8)
     model, images = build_model(name, pixels, 10).double(), (pixels / 255).double()
-    network = Network(model, images)
+    network = Classifier(model, images)
     for norm in (m for m in model.modules() if isinstance(m, nn.BatchNorm2d)):
         for tensor in norm.state_dict().values():  # as training would, after the folds were found
             tensor.copy_(0.5 + torch.rand(tensor.shape))
@@ -87,9 +87,9 @@ def test_the_folded_bf16_attack_is_as_strong_as_fp32(trained, digits):
         moved = pgd_examples(network, clean, labels, threat, 7, None, stop_early=False)
         return F.cross_entropy(model(moved), labels) - F.cross_entropy(model(clean), labels)
 
-    quick = Network(deepcopy(model), clean[:2], "bf16")
+    quick = Classifier(deepcopy(model), clean[:2], "bf16")
     with quick.folded():
-        assert gain(quick) > 0.98 * gain(Network(model, clean[:2])) > 0
+        assert gain(quick) > 0.98 * gain(Classifier(model, clean[:2])) > 0
 
 
 needs_int8 = pytest.mark.skipif(not has_int8(), reason="needs a processor with VNNI")
@@ -100,7 +100,7 @@ needs_int8 = pytest.mark.skipif(not has_int8(), reason="needs a processor with V
 def test_int8_gives_each_image_its_own_gradient_however_small(name):
     torch.manual_seed(0)
     pixels, sizes = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8), torch.logspace(0, -9, 4)
-    network = Network(build_model(name, pixels, 10).eval().requires_grad_(False), pixels / 255)
+    network = Classifier(build_model(name, pixels, 10).eval().requires_grad_(False), pixels / 255)
 
     def gradient():
         logits, features = network(images := (pixels / 255).requires_grad_())

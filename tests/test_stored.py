@@ -9,13 +9,12 @@ import own_data
 import pandas as pd
 import pytest
 import torch
-from helpers import ROOT, contents, weights
+from helpers import ROOT, contents, evaluate_one, weights
 from record import flat
 from tiny import Pairing
 
 import robustnb as rn
 from robustnb.plots.pages import write_run_report
-from robustnb.runs.evaluate_checkpoint import evaluate_checkpoint
 from robustnb.studies.report import study_figures
 
 ARCHIVES = {path.stem: zipfile.ZipFile(path) for path in ROOT.glob("tests/stored/*.zip")}
@@ -143,4 +142,4 @@ def test_a_child_of_a_run_that_recorded_no_images_is_not_tested_on_them():
 
     np.savez("floats.npz", x=own_data.IMAGES[1:] / 256, y=own_data.LABELS[1:])
     with pytest.raises(rn.InputError, match="did not record its training images"):
-        evaluate_checkpoint(run_dir="runs/floats", dataset="floats.npz")
+        evaluate_one(run_dir="runs/floats", dataset="floats.npz")

@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import interrupted, python, same_weights, tiny
+from helpers import evaluate_one, interrupted, python, same_weights, tiny
 from PIL import Image
 from torchvision import datasets, transforms
 
 import robustnb as rn
-from robustnb.runs.evaluate_checkpoint import evaluate_checkpoint
 
 SMALL = {"model": "mlp", "train_size": None, "val_size": 6, "batch_size": 8, "image_size": 8}
 
@@ -206,9 +205,7 @@ def from_the_hub(name):
 def test_timms_model_gets_what_its_own_preprocessing_gets():
     photos = Path(os.environ["ROBUSTNB_DATA"], "photos20")
     given = {"dataset": photos, "class_map": photos.with_suffix(".csv"), "split": "all"}
-    found = evaluate_checkpoint(
-        model=from_the_hub("timm/resnet18.a1_in1k"), attacks="none", **given
-    )
+    found = evaluate_one(model=from_the_hub("timm/resnet18.a1_in1k"), attacks="none", **given)
     assert found.result.accuracy["clean"] == 0.71
 
 

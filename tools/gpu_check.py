@@ -33,7 +33,7 @@ sys.path.insert(0, str(ROOT))  # so that a checkout needs no installing
 import robustnb as rn  # noqa: E402
 from robustnb.methods.catalogue import BUILT_IN  # noqa: E402
 from robustnb.models.adapter import frozen  # noqa: E402
-from robustnb.models.network import Network  # noqa: E402
+from robustnb.models.classifier import Classifier  # noqa: E402
 from robustnb.outputs import fill_in  # noqa: E402
 from robustnb.plots.pages import machine_text, markdown_table, markdown_text  # noqa: E402
 from robustnb.runs.logging import results_table  # noqa: E402
@@ -165,7 +165,7 @@ def replays_are_exact() -> str:
     require_gpus()
     model = rn.load_model("preactresnet18", classes=10).to(DEVICE)
     first, second = torch.rand(2, 16, 3, 32, 32, device=DEVICE)
-    network = Network(model, first)
+    network = Classifier(model, first)
 
     def gradients() -> list[Tensor]:
         """Of one pass, of two passes at once, and of a gradient."""
@@ -288,6 +288,17 @@ def agrees(attack: str, on_the_cpu: str) -> str:
     text = f"{here:.1%} of 30 images, and {cpu:.1%} under {on_the_cpu} on the CPU"
     assert abs(here - cpu) < 0.05, text
     return text
+
+
+def draws_a_curve() -> str:
+    run = rn.train(**DIGITS)
+    options: dict[str, Any] = {"eval_size": 100, "autoattack_size": 10, "budgets": "0.1,0.2"}
+    here, cpu = (
+        rn.evaluate(run.model, *run.data().test, 0.15, "apgd-ce", device=device, **options).curve
+        for device in (str(DEVICE), "cpu")
+    )
+    assert here is not None and cpu is not None and (here - cpu).abs().max() < 0.035, (here, cpu)
+    return f"{', '.join(f'{value:.0%}' for value in here)}, as on the CPU within 3 of 100 images"
 
 
 def exports() -> str:
@@ -428,6 +439,8 @@ CHECKS: dict[str, Callable[[], str]] = {
     "pinned memory": pins_only_what_it_sends,
     "CUDA graphs": replays_are_exact,
     "small gradients in fp16": fp16_keeps_gradients,
+    "micro-batches": partial(is_robust, "at+sd+tart", accumulate=2),
+    "a curve, on a subset": draws_a_curve,
     "a recurrent layer": attacks_a_recurrent_layer,
     "little memory": evaluates_in_little_memory,
     "the expected time": says_its_time,

@@ -41,11 +41,11 @@ def figures(name: str, model: nn.Module, task: dict[str, Any], attack: str, coun
     if stored.get(key, {}).get("definition") != stages:
         test = rn.load_dataset(task["dataset"]).test
         with warnings.catch_warnings(action="ignore"):  # they are stored
-            found = rn.evaluate(model, *test, task["eps"], attack, eval_size=count)
+            found = rn.evaluate(model, *test, task["eps"], attack, eval_size=count, subset="first")
         stored[key] = {
             "definition": stages,
             "clean": found.accuracy.get("clean_all", found.accuracy["clean"]),
-            "survived": as_digits(found.right[attack]),
+            "survived": as_digits(found.correct[attack]),
             "seconds": found.seconds[attack],
             "warnings": found.warnings,
         }

@@ -18,7 +18,7 @@ from robustnb.data.splits import split
 from robustnb.geometry.estimators import cached_autoencoder
 from robustnb.geometry.tangent import Bases, jacobian_basis, principal_basis
 from robustnb.methods.tart import upper_half
-from robustnb.models.network import Network
+from robustnb.models.classifier import Classifier
 from robustnb.outputs import fill_in
 from robustnb.plots.pages import markdown_table, write_figures
 from robustnb.plots.runs import plot_tangents
@@ -31,7 +31,7 @@ settings, threat, every = run.settings, run.threat, torch.arange(128)
 train = split(run.data(), settings.train_size, settings.val_size, settings.split_seed).train
 fit_steps, cache = run.config["settings"]["tart_fit_steps"], Path(settings.cache_dir)
 autoencoder, _ = cached_autoencoder(train.images, 128, fit_steps, cache)
-network = Network(run.model.requires_grad_(False), train.images[:2] / 255)
+network = Classifier(run.model.requires_grad_(False), train.images[:2] / 255)
 pca, agreement = principal_basis(train.images, 128), defaultdict(list)
 
 

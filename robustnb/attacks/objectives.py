@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..models.network import Output
+from ..models.classifier import Output
 
 # %% ../../nbs/lib/attacks/objectives.ipynb #e0b11bf6
 Objective = Callable[[Output], Tensor]

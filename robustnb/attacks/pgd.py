@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .objectives import Objective, cross_entropy
-from ..models.network import Output
+from ..models.classifier import Output
 from ..runtime.errors import InputError
 
 # %% ../../nbs/01_adversarial_training.ipynb #233531b7

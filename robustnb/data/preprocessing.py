@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from ..models.pretrained import processor_of
 from ..runtime.errors import InputError
 from ..runtime.options import Options, option, parameters_of
 
@@ -39,7 +40,14 @@ def read_size(image_size: str) -> Size:
 class Preprocessing(Options):
     """How images are read."""
 
-    SHAPING: ClassVar = ("image_size", "crop", "crop_fraction", "interpolation", "max_value")
+    SHAPING: ClassVar = (
+        "image_size",
+        "crop",
+        "crop_fraction",
+        "interpolation",
+        "processor",
+        "max_value",
+    )
 
     image_size: str | None = option(None, "Resize the images to 32, or to 24x32 (height first).")
     crop: Literal["none", "center", "random"] = option(
@@ -49,6 +57,9 @@ class Preprocessing(Options):
         1.0, "The part of the shorter side that a centre crop keeps.", gt=0.1, le=1
     )
     interpolation: Literal["bilinear", "bicubic"] = option("bilinear", "Of resizing.")
+    processor: str | None = option(
+        None, "A pretrained model whose own processor resizes and crops. Unset: the model's."
+    )
     max_value: float | None = option(
         None, "The pixel value that is white in a scan of over 8 bits, such as 4095.", gt=0
     )
@@ -86,6 +97,8 @@ class Preprocessing(Options):
                 torch.default_generator.manual_seed(seed)
                 box = RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3))
             return self._resized(_cut(image, *box), size)
+        if self.processor:
+            return _processed(self.processor, image, size)
         if self.crop == "none":
             return self._resized(image, size)
 
@@ -106,6 +119,19 @@ class Preprocessing(Options):
         if resized.is_floating_point():  # bicubic overshoots
             resized = resized.clamp(0, 1)
         return resized if image.ndim == 4 else resized[0]
+
+
+def _processed(name: str, image: Tensor | Image.Image, size: Size) -> Tensor:
+    processor = processor_of(name)
+    if processor.size != size:
+        raise InputError(f"The processor of {name} gives {processor.size}, and not image_size.")
+    if isinstance(image, Image.Image):
+        return processor.pixels(image)[: len(image.getbands())]
+    if image.dtype != torch.uint8:
+        raise InputError(f"The processor of {name} takes only 8-bit images. Set crop to none.")
+    if image.ndim == 4:
+        return torch.stack([_processed(name, one, size) for one in image])
+    return _processed(name, Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy()), size)
 
 
 def _cut(image: Any, top: int, left: int, height: int, width: int) -> Any:

@@ -202,7 +202,7 @@ def load_images(index: Index, steps: Preprocessing) -> Images:
     """The images of an index, preprocessed."""
     source, table = index.images, index.table
     if index.is_resized:
-        steps = steps.changed(crop_fraction=1.0)
+        steps = steps.changed(crop_fraction=1.0, processor=None)
 
     if isinstance(source, Tensor):
         shape = (source.shape[1], *(steps.size or source.shape[2:]))

@@ -12,9 +12,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..attacks.pgd import Threat
+from .borrowing import LogitsModule
+from ..models.classifier import Classifier
 from ..runtime.randomness import seeded
 
 # %% ../../nbs/lib/evaluation/ensemble.ipynb #b1dbb24d
@@ -49,11 +51,10 @@ def _contained(seed: int) -> Iterator[None]:
 
 
 def run_ensemble(
-    model: nn.Module,
+    classifier: Classifier,
     clean: Tensor,
     labels: Tensor,
     threat: Threat,
-    classes: int,
     seed: int,
     package: Sequence[str],
     iterations: int = 100,
@@ -63,17 +64,18 @@ def run_ensemble(
     """Adversarial images from the attacks of AutoAttack that `package` names."""
     from pyautoattack import AutoAttack
 
+    model = LogitsModule(classifier)
     norm, seed = threat.norm.capitalize(), seed % 2**63
     attack = AutoAttack(
         model, eps=threat.eps, norm=norm, seed=seed, device=clean.device, version=version
     )
     attack.attacks_to_run = list(package)
     for targeted in (attack.apgd_targeted, attack.fab):
-        targeted.n_target_classes = min(targeted.n_target_classes, classes - 1)
+        targeted.n_target_classes = min(targeted.n_target_classes, classifier.classes - 1)
     attack.apgd.n_iter = attack.apgd_targeted.n_iter = attack.fab.n_iter = iterations
     attack.square.n_queries = queries
     with _contained(seed):
-        if version == "rand" and getattr(model, "draws", 1) > 1:
+        if version == "rand" and classifier.draws > 1:
             attack.apgd.loss = package[0].removeprefix("apgd-")
             return cast(Tensor, attack.apgd.perturb(clean, labels, best_loss=True))
         return cast(Tensor, attack.run_standard_evaluation(clean, labels, batch_size=len(clean))[0])

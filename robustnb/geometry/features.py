@@ -15,7 +15,7 @@ from torch import Tensor
 from ..attacks.pgd import Threat, pgd_examples
 from .gram import effective_rank, gram_difference, gram_parts, vdws
 from ..models.adapter import frozen
-from ..models.network import Network, Output
+from ..models.classifier import Classifier, Output
 from ..runtime.randomness import make_generator
 from ..samples import Samples, as_floats
 
@@ -61,7 +61,7 @@ class Snapshot:
 
 
 def snapshot(
-    network: Network, samples: Samples, threat: Threat, steps: int = 20, batch_size: int = 250
+    network: Classifier, samples: Samples, threat: Threat, steps: int = 20, batch_size: int = 250
 ) -> Snapshot:
     """Attack `samples`, which are on the network's device, from a fixed seed."""
     generator, parts = make_generator("snapshot", device=samples.labels.device), []

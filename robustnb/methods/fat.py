@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..attacks.pgd import Attack, gaussian
 from .interface import Base, Step
-from ..models.network import Output
+from ..models.classifier import Output
 from ..runtime.options import option
 
 # %% ../../nbs/lib/methods/fat.ipynb #20408e20

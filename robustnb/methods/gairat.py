@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..attacks.pgd import Attack
 from .interface import Base, Setup, Step
-from ..models.network import Output
+from ..models.classifier import Output
 from ..runtime.errors import InputError
 from ..runtime.options import option
 

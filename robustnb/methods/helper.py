@@ -10,7 +10,7 @@ from torch import nn
 
 from .interface import Setup
 from ..models.adapter import moved
-from ..models.network import Network
+from ..models.classifier import Classifier
 from ..samples import as_floats
 
 # %% ../../nbs/lib/methods/helper.ipynb #554adaf6
@@ -25,7 +25,7 @@ def _cifar_resnet18(channels: int, outputs: int, late_stride: bool) -> nn.Module
     return nn.Sequential(network)
 
 
-def helper_network(name: str, setup: Setup, outputs: int) -> Network:
+def helper_network(name: str, setup: Setup, outputs: int) -> Classifier:
     """A new network for the run's images, on its device and in its precision."""
     images, main = setup.train.images, setup.network
     if name in ("resnet18-cifar", "resnet18-lbgat"):
@@ -33,8 +33,12 @@ def helper_network(name: str, setup: Setup, outputs: int) -> Network:
     else:
         model = setup.build_model(name, images, outputs)
     example = as_floats(images[:2])
-    network = Network(
-        moved(model.to(example.dtype), images.device), example, main.precision, group=main.group
+    network = Classifier(
+        moved(model.to(example.dtype), images.device),
+        example,
+        main.precision,
+        group=main.group,
+        classes=outputs,
     )
     network.splits = main.splits
     return network

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ..attacks.objectives import Objective, cross_entropy
 from ..attacks.pgd import Attack, Threat
-from ..models.network import Network, Output
+from ..models.classifier import Classifier, Output
 from ..models.networks import plain_network
 from ..runtime.errors import InputError
 from ..runtime.group import ALONE, Group
@@ -37,13 +37,13 @@ NEEDS_INDICES = (
 class Setup:
     """What stays the same through a run."""
 
-    network: Network
+    network: Classifier
     train: Samples  # on the device, not augmented: all training images, or a fixed sample of them
     classes: int
     threat: Threat
     steps: int
     step_size: float
-    batch_size: int
+    batch_size: int  # of a step, which with `accumulate` is a micro-batch
     seed: int
     base: "Base"
     names: tuple[str, ...]  # of the base and all add-ons

@@ -17,7 +17,7 @@ from ..attacks.objectives import cross_entropy
 from ..attacks.pgd import Attack, Threat, pgd
 from .interface import Base, Setup, Step
 from ..models.adapter import frozen
-from ..models.network import Output
+from ..models.classifier import Output
 from ..runtime.errors import InputError
 from ..runtime.options import option
 
@@ -42,13 +42,15 @@ class LAT(Base):
     eps: float = option(8 / 255, "Its epsilon, as a fraction of each channel's range.", gt=0, lt=1)
 
     def _halves(self, setup: Setup) -> tuple[nn.Module, nn.Module]:
-        if not isinstance(model := setup.network.model, nn.Sequential):
+        model = setup.network.model
+        if not isinstance(model, nn.Sequential):
             raise InputError("lat cuts the model in two, so it needs an nn.Sequential.")
         layers = list(model)
         if len(layers) == 2 and isinstance(layers[1], nn.Sequential):  # behind mean and std
             layers = [layers[0], *layers[1]]
         cut = self.layer or min(max(len(layers) - 3, 3), len(layers) - 1)
-        if not list((top := nn.Sequential(*layers[cut:])).parameters()):
+        top = nn.Sequential(*layers[cut:])
+        if not list(top.parameters()):
             raise InputError(
                 f"lat_layer cannot be {cut}: that leaves none of {len(layers)} layers to train."
             )
@@ -89,9 +91,12 @@ class LAT(Base):
                 threat.eps * min(1, 2.5 / self.steps),
             )
             moved = pgd(top, hidden, plan)
+        waiting = {weight: weight.grad for weight in self.top.parameters()}  # from a micro-batch
         self.optimiser.zero_grad()
         step.notes["lat_loss"] = F.cross_entropy(top(moved).logits, step.targets)
         step.notes["lat_loss"].backward()
         network.group.average_gradients(self.top.parameters())
         self.optimiser.param_groups[0]["lr"] = step.lr / 4
         self.optimiser.step()
+        for weight, gradient in waiting.items():
+            weight.grad = gradient

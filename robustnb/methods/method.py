@@ -18,7 +18,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ..attacks.pgd import Threat, pgd
 from .interface import AddOn, Base, Part, Setup, Step
 from ..models.adapter import buffers_kept, frozen
-from ..models.network import Network
+from ..models.classifier import Classifier
 from ..models.networks import mlp
 from ..runtime.errors import InputError
 from ..runtime.randomness import make_generator, seeded
@@ -110,7 +110,7 @@ def example_step(method: Method, progress: float = 1.0) -> Step:
     """Sixteen random 4x4 images in three classes, and a prepared `method` on a small MLP."""
     with seeded("example"):
         clean, labels = train = Samples(torch.rand(16, 1, 4, 4), torch.arange(16) % 3)
-        network = Network(mlp((1, 4, 4), 3, (24, 24)), clean)
+        network = Classifier(mlp((1, 4, 4), 3, (24, 24)), clean)
         setup = Setup(
             network, train, 3, Threat(0.1), 4, 0.05, 16, 0, method.base, method.names, None
         )

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..attacks.objectives import Objective
 from ..attacks.pgd import gaussian
 from .interface import Base, Step
-from ..models.network import Output
+from ..models.classifier import Output
 from ..runtime.device import in_float64
 from ..runtime.options import option
 

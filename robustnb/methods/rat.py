@@ -18,7 +18,7 @@ from torch import Tensor
 from ..attacks.objectives import other_classes
 from ..attacks.pgd import gaussian
 from .interface import AddOn, Setup, Step
-from ..models.network import Output
+from ..models.classifier import Output
 from ..runtime.options import option
 
 # %% ../../nbs/lib/methods/rat.ipynb #522e002c

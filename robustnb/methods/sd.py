@@ -17,7 +17,7 @@ from ..attacks.pgd import Attack, gaussian, pgd
 from ..geometry.gram import log_pivots, log_volume, unit_rows
 from .interface import AddOn, Setup, Step
 from ..models.adapter import at_least_fp32, buffers_kept, frozen
-from ..models.network import Output
+from ..models.classifier import Output
 from ..runtime.errors import InputError, choose
 from ..runtime.options import option
 from ..runtime.randomness import make_generator

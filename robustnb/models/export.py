@@ -40,7 +40,7 @@ def _follow_the_input(graph: torch.fx.Graph) -> None:
             node.replace_all_uses_with(sent, partial(operator.is_not, sent))
 
 
-def _program(model: nn.Module, shape: Sequence[int]) -> torch.export.ExportedProgram:
+def _program(model: nn.Module, shape: Sequence[int], classes: int) -> torch.export.ExportedProgram:
     copy = moved(copied(model), "cpu").eval().to(memory_format=torch.contiguous_format)
     for module in copy.modules():  # only buffers follow `.to(device)`
         for name in [name for name, value in vars(module).items() if isinstance(value, Tensor)]:
@@ -48,7 +48,7 @@ def _program(model: nn.Module, shape: Sequence[int]) -> torch.export.ExportedPro
     example, shapes = torch.zeros(2, *shape), torch.export.ShapesCollection()
     shapes[example] = {0: torch.export.Dim.DYNAMIC}
     with frozen(copy):
-        whole = copy if isinstance(copy(example), Tensor) else _LogitsOnly(copy).eval()
+        whole = copy if isinstance(copy(example), Tensor) else _LogitsOnly(copy, classes).eval()
     try:
         return torch.export.export(whole, (example,), dynamic_shapes=shapes)
     except RuntimeError as error:
@@ -58,9 +58,13 @@ def _program(model: nn.Module, shape: Sequence[int]) -> torch.export.ExportedPro
         ) from error
 
 
-class _LogitsOnly(nn.Sequential):
+class _LogitsOnly(nn.Module):
+    def __init__(self, model: nn.Module, classes: int) -> None:
+        super().__init__()
+        self.model, self.classes = model, classes
+
     def forward(self, images: Tensor) -> Any:
-        return unpacked(self[0](images), 2)
+        return unpacked(self.model(images), self.classes)
 
 # %% ../../nbs/lib/models/export.ipynb #8f961b78
 def _require_free(path: Path, mark: str) -> None:
@@ -95,6 +99,7 @@ def export(
     owner: str,
     overwrite: bool = False,
     note: str = "",
+    classes: int = 2,
 ) -> Path:
     """Save `model`, which takes (C, H, W) images, or else the `weights` with their `note`."""
     path = Path(path).expanduser()
@@ -115,11 +120,11 @@ def export(
     elif suffix == ".onnx":
         require_package("onnxscript", "ONNX")
         names: Any = {"input_names": ["images"], "output_names": ["logits"], "verbose": False}
-        graph: Any = torch.onnx.export(_program(model, shape), dynamo=True, **names)
+        graph: Any = torch.onnx.export(_program(model, shape, classes), dynamo=True, **names)
         graph.model.doc_string = mark
         save = partial(graph.save, external_data=False)
     else:
-        program = _program(model, shape)
+        program = _program(model, shape, classes)
         _follow_the_input(program.graph)
         save = partial(torch.export.save, program, extra_files={"origin": mark})
     with replacing(path) as file:

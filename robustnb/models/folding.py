@@ -55,8 +55,21 @@ def _foldable(module: nn.Module) -> Iterator[nn.Module]:
             yield from _foldable(child)
 
 
+def _attributes(model: nn.Module) -> dict[tuple[str, str], Any]:
+    layers = model.named_modules()
+    return {(name, key): value for name, layer in layers for key, value in vars(layer).items()}
+
+
+def _is_affine(layer: Any) -> bool:
+    """Whether a layer is a BatchNorm that now applies a fixed scale and shift."""
+    is_norm = type(layer) is not nn.Conv2d
+    return bool(is_norm and layer.affine and layer.track_running_stats and not layer.training)
+
+
 @torch.enable_grad()
-def find_folds(model: nn.Module, example: Tensor, spare: nn.Module | None = None) -> Folds:
+def find_folds(
+    model: nn.Module, example: Tensor, spare: nn.Module | None = None, classes: int = 2
+) -> Folds:
     """The plain convolutions of a model in eval mode, each with any BatchNorm it can absorb."""
     nodes: dict[Any, list[Any]] = {layer: [] for layer in _foldable(model) if layer is not spare}
 
@@ -66,20 +79,14 @@ def find_folds(model: nn.Module, example: Tensor, spare: nn.Module | None = None
         return output
 
     copy = _copied(model, {layer: partial(watched, layer) for layer in nodes})
-    before = [dict(vars(module)) for module in copy.modules()]
-    readers = _readers(logits_of(copy, example.clone().requires_grad_()))
-    for module, had in zip(copy.modules(), before, strict=True):
-        if any(had.get(name) is not value for name, value in vars(module).items()):
-            return {}  # `forward` leaves something on the model, where the user may look for it
+    before = _attributes(copy)
+    readers = _readers(logits_of(copy, example.clone().requires_grad_(), classes=classes))
+    if any(before.get(key) is not value for key, value in _attributes(copy).items()):
+        return {}  # `forward` leaves something on the model, where the user may look for it
+
     once = {layer: seen[0] for layer, seen in nodes.items() if len(seen) == 1 and seen[0]}
     norms = {
-        node: layer
-        for layer, node in once.items()
-        if type(layer) is not nn.Conv2d
-        and layer.affine
-        and layer.track_running_stats
-        and not layer.training
-        and readers[node] == 1
+        node: layer for layer, node in once.items() if _is_affine(layer) and readers[node] == 1
     }
     return {layer: norms.get(node) for layer, node in once.items() if type(layer) is nn.Conv2d}
 

@@ -15,10 +15,10 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from ..attacks.pgd import Threat, eps_text, pgd_examples
-from ..evaluation.target import Target
+from ..evaluation.borrowing import borrowed, judge
+from ..evaluation.cache import batch_of
 from ..geometry.estimators import cached_autoencoder, default_dim
 from ..geometry.tangent import jacobian_basis, principal_basis
-from ..models.adapter import frozen
 from robustnb.plots.style import (
     BLUE,
     GREY,
@@ -32,6 +32,7 @@ from robustnb.plots.style import (
     panels,
 )
 from ..runs.run import Run
+from ..runtime.device import pick_device
 from ..runtime.randomness import make_generator, seeded
 from ..samples import Samples, as_floats
 
@@ -84,24 +85,41 @@ def plot_sd_terms(run: Run) -> Figure:
         axes.legend(loc="center right")
     return figure
 
-# %% ../../nbs/lib/plots/runs.ipynb #ef156103
+# %% ../../nbs/lib/plots/runs.ipynb #793a1ae5
+def _shown(clean_is_correct: Tensor, is_robust: Tensor) -> Tensor:
+    """Eight rows: four broken, three robust and one wrong, or as near to that as there are."""
+    kinds = (clean_is_correct & ~is_robust, clean_is_correct & is_robust, ~clean_is_correct)
+    rows = [kind.nonzero()[:, 0] for kind in kinds]
+    turns = [torch.arange(len(own)) / quota for own, quota in zip(rows, (4, 3, 1), strict=True)]
+    return torch.cat(rows)[torch.cat(turns).argsort(stable=True)[:8].sort().values]
+
+
 def plot_attacked(
     model: nn.Module, samples: Samples, classes: Sequence[str], threat: Threat
 ) -> Figure:
-    """Up to eight images, their PGD-20 perturbations magnified, and the results."""
-    clean, labels, target = as_floats(samples.images[:8]), samples.labels[:8], Target(model)
+    """Some of the first 32 images under PGD-20, with the truth and the model's answers."""
+    clean, labels = batch_of(samples, slice(32), torch.device("cpu"))
+    device = pick_device()
+    with borrowed(model, clean[:2], len(classes), device) as classifier, seeded("plot"):
+        clean, labels = clean.to(device), labels.to(device)
+        noise = make_generator("plot", device=device)
+        moved = pgd_examples(classifier, clean, labels, threat, 20, noise, stop_early=False)
+        before, after = (judge(classifier, images, labels)[1].cpu() for images in (clean, moved))
+    clean, moved, labels = clean.cpu(), moved.cpu(), labels.cpu()
+    rows = _shown(before == labels, after == labels)
 
-    def answers(images: Tensor) -> list[str]:
-        pairs = zip(target(images).argmax(1), labels, strict=True)
-        return [classes[said][:14] + ("" if said == label else " \u2717") for said, label in pairs]
+    def answers(predictions: Tensor) -> list[str]:
+        pairs = zip(predictions[rows], labels[rows], strict=True)
+        return [classes[said][:14] + ("" if said == label else " \u00d7") for said, label in pairs]
 
-    with frozen(model), torch.no_grad():
-        moved = pgd_examples(
-            target.output, clean, labels, threat, 20, make_generator("plot"), stop_early=False
-        )
-        name = f"PGD-20\nat {eps_text(float(threat.eps))}"
-        rows = {"clean": clean, "change,\nmagnified": magnified(moved - clean), name: moved}
-        return image_rows(rows, {"clean": answers(clean), name: answers(moved)})
+    truths = [classes[label][:14] for label in labels[rows]]
+    both = [
+        f"truth: {truth}\n{answer}" for truth, answer in zip(truths, answers(before), strict=True)
+    ]
+    name = f"PGD-20\nat {eps_text(float(threat.eps))}"
+    change = magnified((moved - clean)[rows])
+    pictures = {"clean": clean[rows], "change,\nmagnified": change, name: moved[rows]}
+    return image_rows(pictures, {"clean": both, name: answers(after)})
 
 
 def plot_examples(run: Run) -> Figure:

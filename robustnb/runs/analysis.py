@@ -6,7 +6,6 @@
 __all__ = ['FeatureAnalysis', 'analyse', 'analyse_all', 'tracked_epochs', 'example_run', 'runs_to_analyse']
 
 # %% ../../nbs/lib/runs/analysis.ipynb #c0042987
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,9 +21,9 @@ from ..geometry.features import Snapshot, snapshot
 from ..geometry.tangent import TangentSpaces
 from ..methods.tart import TART
 from ..models.adapter import moved
-from ..models.network import Network
+from ..models.classifier import Classifier
 from .notebook import shrunk_for_tests
-from .run import Run, load_run
+from .run import Run, labelled, load_run
 from .train import train
 from ..runtime.device import pick_device
 from ..runtime.errors import InputError, choose
@@ -40,8 +39,8 @@ class FeatureAnalysis:
 
     run: Run
     checkpoint: str
-    network: Network
-    trained_on: Tensor  # all of the run's training images
+    network: Classifier
+    trained_on: Tensor  # the run's training images, or a sample if they are on disk
     test_images: Tensor
     train: Snapshot
     test: Snapshot
@@ -72,10 +71,11 @@ def analyse(run: Run, count: int = 1000, checkpoint: str = "best") -> FeatureAna
         for s in (used, data.test)
     ]
     example = as_floats(used.images[:2]).to(device)
-    network = Network(
+    network = Classifier(
         moved(run.checkpoint(checkpoint), device),
         example,
         feature_layer=run.settings.step.feature_layer,
+        classes=len(data.classes),
     )
     network.require_features("The analysis")
     train, test = (snapshot(network, sample.to(device), run.threat) for sample in samples)
@@ -144,11 +144,4 @@ def runs_to_analyse(
             raise InputError(f"{runs[0].path} and {run.path} are evaluated at different epsilons.")
     for run in runs:
         run.known_data = runs[0].data_as_read(data_dir)
-    methods, folders = Counter(r.settings.method for r in runs), Counter(r.path.name for r in runs)
-
-    def label(run: Run) -> str:
-        if methods[run.settings.method] == 1:
-            return run.settings.method
-        return run.path.name if folders[run.path.name] == 1 else str(run.path)
-
-    return {label(run): run for run in runs}
+    return labelled(runs)

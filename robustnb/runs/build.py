@@ -21,12 +21,12 @@ from ..data.dataset import Dataset, with_splits_apart
 from ..data.load import load_dataset
 from ..data.preprocessing import reading_in
 from ..evaluation.attacks import attack_names, check_attacks
-from ..evaluation.sanity import warn_of_absent_classes
+from ..evaluation.settings import usual_subset
 from ..methods.catalogue import BUILT_IN, parse_method
 from ..migrations import RUN_FORMAT, earlier_data, earlier_fingerprints
 from ..models.adapter import train_mode
 from ..models.int8 import has_int8
-from ..models.load import count_outputs, prepare_model
+from ..models.load import count_outputs, open_model
 from ..models.provenance import Hashes, union
 from ..models.weights import classes_beside
 from .config import Config
@@ -107,7 +107,6 @@ def build_run(
     config = _with_its_precisions(config, folder.record)
     with seeded("checks"):
         training = Training(config, model, data, selection.split, selection.extra, optimiser, group)
-    warn_of_absent_classes(selection.data.test_labels, config.evaluation.eval_size, "eval_size")
     remarks = [
         *request.remarks,
         *of_the_folder,
@@ -227,7 +226,9 @@ def _check_against_the_data(config: Config, data: Dataset) -> None:
             check_eps(name, config.flat()[name], norm)
     elif augmentation.augment or augmentation.cutmix or config.data.extra_data:
         raise InputError(f"{data.name} is not made of images, so it has no augmentation.")
-    check_attacks(attack_names(config.evaluation.attacks), norm, shape, data.bounded)
+    check_attacks(
+        attack_names(config.evaluation.attacks), norm, shape, data.bounded, len(data.classes)
+    )
     if augmentation.augment and augmentation.shift > max(shape):
         raise InputError(
             f"shift cannot be {augmentation.shift}: that is more than an image's side."
@@ -240,7 +241,7 @@ def _load_model(config: Config, request: Request, data: Dataset) -> nn.Module:
         checkpoint = request.stored.path / "last.safetensors"  # fit then loads the whole state
         weights = str(checkpoint) if checkpoint.exists() else weights
     with seeded(config.step.seed, "weights"):
-        model = prepare_model(
+        model = open_model(
             network.model if request.model is None else request.model,
             data.train_images,
             len(data.classes),
@@ -297,6 +298,7 @@ def _describe(
             "test": len(selection.data.test_labels[: config.evaluation.eval_size]),
             **({"extra": len(selection.extra)} if selection.extra else {}),
             "keep_apart": True,
+            "subset": usual_subset(data.official),
         },
         "left_out": selection.left_out,
         "fingerprints": fingerprints,

@@ -102,10 +102,10 @@ class EvaluationConfig(Options):
     eval_eps: float | None = option(
         None, "The epsilon of validation and evaluation. Unset: eps.", gt=0
     )
-    eval_size: int | None = option(
-        None, "Attack only the first so many test images. Unset: all.", ge=1
+    eval_size: int | None = option(None, "Attack only so many test images. Unset: all.", ge=1)
+    autoattack_size: int | None = option(
+        None, "The same for AutoAttack alone. fast then attacks them all.", ge=1
     )
-    autoattack_size: int | None = option(None, "The same for AutoAttack and its parts alone.", ge=1)
     track_geometry: bool = option(
         False, "Add Gram differences, VDWS and effective rank to each epoch's history."
     )

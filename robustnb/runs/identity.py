@@ -20,8 +20,7 @@ from torch import nn
 
 from ..data.dataset import Dataset
 from ..methods.catalogue import BUILT_IN, parse_method
-from ..models.build import is_users
-from ..models.pretrained import is_pretrained
+from ..models.build import is_users, may_be_trained, model_kind
 from .config import Config, all_parameters
 from .selection import Selection
 from ..runtime.code_hashes import CodeHasher
@@ -69,7 +68,7 @@ def input_fingerprints(
 ) -> dict[str, str | None]:
     """The hashes of what a run starts from. `model` is in the mode that it trains in."""
     name = config.network.model
-    from_elsewhere = config.network.weights or is_users(name) or is_pretrained(name)
+    from_elsewhere = config.network.weights or may_be_trained(name)
     frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
     frozen += [name for name, layer in model.named_modules() if not layer.training]
     held = selection.split.validation_hashes, selection.data.rows_in("test").hash
@@ -118,7 +117,11 @@ def hash_code(config: Config, model: nn.Module, optimiser: Callable[..., Any] | 
 def imports_in(settings: Mapping[str, Any]) -> dict[str, str]:
     """The settings that name a network as `package.module:function`."""
     networks = ("model", "lbgat_teacher", "las_network")
-    return {name: settings[name] for name in networks if ":" in settings.get(name, "")}
+    return {
+        name: settings[name]
+        for name in networks
+        if model_kind(settings.get(name, "")) == "function"
+    }
 
 
 def git_commit() -> str | None:

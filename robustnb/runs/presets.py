@@ -18,8 +18,7 @@ from ..data.standard import standard_name, usual_eps
 from ..methods.catalogue import method_defaults, method_options, parse_method
 from ..methods.interface import Part
 from ..methods.sd import SD, nearest_row, strength
-from ..models.build import is_users
-from ..models.pretrained import is_pretrained
+from ..models.build import may_be_trained
 from .config import GENERAL, Config
 from .recipes import Names, Table, paper_recipe, shared_book
 from ..runtime.device import pick_device
@@ -166,7 +165,7 @@ def _modern(situation: Situation) -> Table:
 
 
 def _finetune(situation: Situation) -> Table:
-    if not (situation.has_weights or is_pretrained(situation.model) or is_users(situation.model)):
+    if not (situation.has_weights or may_be_trained(situation.model)):
         raise InputError("finetune needs a trained model: timm/NAME, hf/ORG/NAME, or weights.")
     return {
         "optimiser": "adamw",
@@ -260,7 +259,8 @@ def _sd_strength(situation: Situation) -> Table:
     def for_the_batch(values: Any) -> dict[str, Any]:
         held_out = 0 if data.validation else values.val_size
         images = values.train_size or len(data.train_labels) - held_out
-        return strength(row, min(values.batch_size, max(1, images)), values.sd_form)
+        size = min(values.batch_size, max(1, images))
+        return strength(row, max(2, size // values.accumulate), values.sd_form)
 
     return {
         "sd_form": "mcr2" if row.gamma == 1 else SD.form,  # the SVHN row has only the class term

@@ -8,7 +8,6 @@ __all__ = ['finished_run', 'write_results']
 # %% ../../nbs/lib/runs/results.ipynb #c2589554
 from typing import Any
 
-from ..evaluation.attacks import attack_names
 from ..migrations import RUN_FORMAT, keep_earlier_results
 from .folder import ForeignFileError, RunFolder
 from .identity import FINAL_EVALUATION, Record
@@ -44,14 +43,13 @@ def finished_run(folder: RunFolder) -> Run | None:
     if run.known_results["left_out"] != asked["left_out"]:
         return None
     run.record["settings"] |= {name: asked["settings"][name] for name in FINAL_EVALUATION}
-    plan = run.attack_settings()
-    names = attack_names(plan.attacks)
-    counts = {name: plan.count(name, asked["data"]["test"]) for name in ("clean", *names)}
-    if names:
-        counts["worst"] = min(counts.values())
+    settings = run.attack_settings(attacks=asked["settings"]["attacks"])
+    counts = {n: settings.count(n, asked["data"]["test"]) for n in ("clean", *settings.names())}
 
     stored = run.known_results["evaluation"]["best"]
-    same_attacks = stored["settings"] == plan.record(names, len(asked["data"]["classes"]))
+    same_attacks = (
+        settings.record(len(asked["data"]["classes"])).items() <= stored["settings"].items()
+    )
     return run if same_attacks and counts.items() <= stored["samples"].items() else None
 
 # %% ../../nbs/lib/runs/results.ipynb #af9a62bc
@@ -67,7 +65,8 @@ def write_results(run: Run, device: str, group: Group = ALONE, quiet: bool = Fal
             continue
         if not quiet:
             log(f"Evaluating the {which} checkpoint, of epoch {epoch}.")
-        summaries[epoch] = run.evaluate(None, which, device=device, group=group).summary()
+        attacks = run.settings.evaluation.attacks
+        summaries[epoch] = run.evaluate(attacks, which, device=device, group=group).summary()
         warnings += training_warnings(history[epoch - 1], run.settings)
         warnings += summaries[epoch]["warnings"]
 

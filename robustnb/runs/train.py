@@ -117,7 +117,9 @@ def _train_and_evaluate(
             called.insert(0, open_files.enter_context(board))
         if not group.on_rank_zero(folder.is_trained):
             progress = Progress(training, turn)
-            with explain_oom(f"Lower batch_size from {config.optimisation.batch_size}."):
+            with explain_oom(
+                f"Lower batch_size from {config.optimisation.batch_size}, or raise accumulate."
+            ):
                 fit(training, folder, progress, called)
 
     if not group.on_rank_zero(partial(finished_run, folder)):

@@ -20,8 +20,8 @@ from ..data.dataset import Dataset
 from ..data.extra import Extra
 from ..data.splits import Split
 from ..models.adapter import frozen, trainable
-from ..models.network import Network, find_head
-from ..models.pretrained import is_pretrained
+from ..models.build import model_kind
+from ..models.classifier import Classifier, find_head
 from .config import Config
 from ..runtime.device import free_memory, tuned_kernels
 from ..runtime.errors import InputError
@@ -80,9 +80,11 @@ def _sample_for_methods(train: Samples) -> Samples:
     return train.take(slice(None, None, math.ceil(len(train.labels) / most)))
 
 
-def _require_features(config: Config, network: Network) -> None:
+def _require_features(config: Config, network: Classifier) -> None:
     if config.network.fit_head:
         network.require_features("fit_head")
+        if not isinstance(network.head, nn.Linear):
+            raise InputError("fit_head needs a last layer that is an nn.Linear. Set it to false.")
     if config.evaluation.track_geometry:
         network.require_features("track_geometry")
 
@@ -97,7 +99,7 @@ def _batch_size(config: Config, images: int, processes: int) -> int:
     return size
 
 # %% ../../nbs/lib/runs/training.ipynb #92baa9fa
-def fit_head(network: Network, sample: Samples) -> None:
+def fit_head(network: Classifier, sample: Samples) -> None:
     """Set the last linear layer to the logistic regression on the features of `sample`."""
     head = cast(nn.Linear, network.head)
     with frozen(network.model), torch.no_grad():
@@ -151,9 +153,8 @@ class Training:
         self.total_steps = config.optimisation.epochs * steps_per_epoch
 
         if optimiser is None:
-            head = find_head(
-                model, as_floats(images[:2]).to(self.device), config.step.feature_layer
-            )
+            example = as_floats(images[:2]).to(self.device)
+            head = find_head(model, example, config.step.feature_layer, len(data.classes))
             optimiser = make_optimiser(config, model, head)
         self.optimiser = optimiser
         self.peak_rates = [float(group["lr"]) for group in self.optimiser.param_groups]
@@ -171,13 +172,14 @@ class Training:
             **dict(config.step),
             **config.options,
         )
-        name = config.network.model
+        kind = model_kind(config.network.model)
         self.trainer.set_up(
             train if resident else _sample_for_methods(train),
             batch_size,
             group,
+            len(data.classes),
             tangents=None if data.tangents is None else data.tangents[split.rows].to(self.device),
-            pretrained=bool(config.network.weights) or name.startswith("<") or is_pretrained(name),
+            pretrained=bool(config.network.weights) or kind in ("object", "pretrained"),
             mixes=config.augmentation.cutmix,
         )
         _require_features(config, self.trainer.setup.network)
@@ -199,7 +201,7 @@ class Training:
     def prepare(self) -> None:
         """Do what comes before the first step, in a new run and in a resumed one."""
         if self.config.network.fit_head:
-            fit_head(self.own_network(), self.trainer.setup.train)
+            fit_head(self.own_classifier(), self.trainer.setup.train)
             self.group.broadcast([weight.data for weight in self.model.parameters()])
             self.ema.reset()
         self.trainer.prepare()
@@ -220,8 +222,8 @@ class Training:
             self.trainer.start_epoch(epoch)
             yield from self.loader.epoch(epoch, done)
 
-    def own_network(self) -> Network:
-        """The network, for passes that involve no other process."""
+    def own_classifier(self) -> Classifier:
+        """The classifier, for passes that involve no other process."""
         network = copy(self.trainer.setup.network)
         network.splits = False
         return network

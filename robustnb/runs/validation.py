@@ -8,30 +8,31 @@ __all__ = ['Row', 'attack_batch_size', 'diverged', 'validate', 'leading_epoch', 
 
 # %% ../../nbs/lib/runs/validation.ipynb #fb0b2d1f
 import math
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
-import torch
 from torch import Tensor
 
-from ..attacks.objectives import carlini_wagner
-from ..attacks.pgd import Threat, pgd_examples
+from ..attacks.pgd import Threat
 from ..data.splits import stratified_order
+from ..evaluation.borrowing import NotFiniteError
+from ..evaluation.evaluate import evaluate
+from ..evaluation.result import Evaluation
 from ..geometry.features import snapshot
 from ..methods.catalogue import parse_method
 from ..models.adapter import frozen
 from .config import Config
 from .training import Training
-from ..runtime.device import retry_on_oom, tuned_kernels
+from ..runtime.progress import silence
 from ..runtime.randomness import make_generator, seeded
-from ..samples import Samples, as_floats
+from ..samples import Samples
 
 # %% ../../nbs/lib/runs/validation.ipynb #2d4032de
 Row = Mapping[Any, float]  # of the history
+_ATTACKS = "fgsm,pgd10,cw10"
 
 
 def attack_batch_size(config: Config) -> int:
@@ -52,77 +53,55 @@ def _threat(training: Training) -> Threat:
     return replace(training.trainer.setup.threat, eps=config.evaluation.eval_eps or config.step.eps)
 
 
-def _answers(training: Training, samples: Samples, margin: bool) -> dict[str, Tensor]:
-    """The class that the model gives each image: clean, and under each attack."""
-    network, threat, group = training.own_network(), _threat(training), training.group
-    generator = make_generator("monitor", device=training.device)
-
-    def answer(clean: Tensor, labels: Tensor, noise: Tensor) -> list[Tensor]:
-        logits = network(clean).logits
-        attacked = [
-            pgd_examples(network, clean, labels, threat, 1, None),
-            pgd_examples(network, clean, labels, threat, 10, noise),
-        ]
-        if margin:  # from where PGD ended, so that only its survivors cost anything
-            start = attacked[-1] - clean
-            attacked.append(pgd_examples(network, clean, labels, threat, 10, start, carlini_wagner))
-        answers = [network(images).logits.argmax(1) for images in attacked]
-        return [logits.isfinite().all(1).long(), logits.argmax(1), *answers]
-
-    size = attack_batch_size(training.config)
-    own = {}  # each process takes whole batches, so that none waits for another within a pass
-    for number, first in enumerate(range(0, len(samples.labels), size)):
-        images, labels = samples.take(slice(first, first + size)).to(training.device)
-        clean = as_floats(images)
-        noise = threat.noise(clean, generator)
-        if number % group.size == group.rank:
-            own[number] = torch.stack([*retry_on_oom(answer, clean, labels, noise)]).cpu()
-
-    batches = ChainMap(*group.collect(own))
-    finite, *answers = torch.cat([batches[number] for number in sorted(batches)], 1)
-    if not finite.all():
+def _evaluated(training: Training, samples: Samples, attacks: str) -> Evaluation:
+    """`evaluate`, in the precision of training."""
+    threat = _threat(training)
+    try:
+        with silence():
+            return evaluate(
+                training.own_classifier(),
+                *samples,
+                eps=float(threat.eps),
+                attacks=attacks,
+                norm=threat.norm,
+                bounded=threat.bounds is not None,
+                batch_size=attack_batch_size(training.config),
+                device=str(training.device),
+                group=training.group,
+            )
+    except NotFiniteError:
         steps = len(training.loader)
-        raise diverged("model's output", training.trainer.steps_taken // steps, steps)
-    return dict(zip(("clean", "fgsm", "robust", "margin"), answers, strict=False))
+        raise diverged("model's output", training.trainer.steps_taken // steps, steps) from None
 
 
-def _correct(answers: Mapping[str, Tensor], labels: Tensor) -> dict[str, Tensor]:
-    """Which images are right. An attack also counts what was wrong before it began."""
-    clean = answers["clean"] == labels.cpu()
-    correct = {name: clean & (given == labels.cpu()) for name, given in answers.items()}
-    if "margin" in correct:
-        correct["margin"] &= correct["robust"]
-    return correct
+def _geometry(training: Training, samples: Samples, prefix: str) -> dict[str, float]:
+    on_device, size = samples.to(training.device), attack_batch_size(training.config)
+    figures = snapshot(training.own_classifier(), on_device, _threat(training), 10, size).geometry()
+    return {f"{prefix}_{name}": value for name, value in figures.items()}
 
 
-def _figures(training: Training, samples: Samples, held_out: bool) -> dict[str, float]:
-    count = len(samples.labels)
-    answers = _answers(training, samples, margin=held_out)
-    correct = _correct(answers, samples.labels)
-    figures = {name: int(mask.sum()) / count for name, mask in correct.items()}
-    if held_out:
-        figures["top_share"] = int(answers["clean"].bincount().max()) / count
-    else:
-        del figures["fgsm"]
-    if training.config.evaluation.track_geometry:
-        network, size = training.own_network(), attack_batch_size(training.config)
-        on_device = samples.to(training.device)
-        figures |= snapshot(network, on_device, _threat(training), 10, size).geometry()
-    return figures
-
-
-@tuned_kernels()
 def validate(training: Training) -> dict[str, float]:
     """The history's columns for the model as it stands. It changes nothing."""
-    train = training.trainer.setup.train
+    train, held_out = training.trainer.setup.train, training.validation
     order = stratified_order(train.labels.cpu(), make_generator("monitor"), proportional=True)
-    sample = train.take(order[: len(training.validation.labels)].to(training.device))
+    sample = train.take(order[: len(held_out.labels)].to(training.device))
 
     with frozen(training.model), training.ema.in_place(), seeded("monitor"):
-        seen = _figures(training, sample, held_out=False)
-        unseen = _figures(training, training.validation, held_out=True)
-    row = {f"train_{name}": value for name, value in seen.items()}
-    return row | {f"val_{name}": value for name, value in unseen.items()}
+        seen = _evaluated(training, sample, "pgd10").accuracy
+        unseen = _evaluated(training, held_out, _ATTACKS)
+        assert unseen.predictions is not None, "only a stored evaluation may lack them"
+        row = {
+            "train_clean": seen["clean"],
+            "train_robust": seen["pgd10"],
+            "val_clean": unseen.accuracy["clean"],
+            "val_fgsm": unseen.accuracy["fgsm"],
+            "val_robust": unseen.accuracy["pgd10"],
+            "val_margin": unseen.accuracy["worst"],
+            "val_top_share": int(unseen.predictions.bincount().max()) / len(held_out.labels),
+        }
+        if training.config.evaluation.track_geometry:
+            row |= _geometry(training, sample, "train") | _geometry(training, held_out, "val")
+    return row
 
 # %% ../../nbs/lib/runs/validation.ipynb #eaed9681
 def _is_adversarial(config: Config) -> bool:
@@ -148,9 +127,8 @@ def _beats_the_last(training: Training, weights: Mapping[str, Tensor]) -> bool:
     model, validation = training.model, training.validation
 
     def correct() -> Tensor:
-        with frozen(model), seeded("monitor"):
-            masks = _correct(_answers(training, validation, margin=True), validation.labels)
-        return masks["margin" if _is_adversarial(training.config) else "clean"]
+        survived = _evaluated(training, validation, _ATTACKS).survived
+        return survived["worst" if _is_adversarial(training.config) else "clean"]
 
     with training.ema.in_place():
         last = correct()

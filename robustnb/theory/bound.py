@@ -16,19 +16,19 @@ from ..attacks.pgd import Attack, Threat, pgd
 from ..geometry.features import Snapshot
 from ..geometry.gram import gram_difference
 from ..models.adapter import frozen
-from ..models.network import Network
+from ..models.classifier import Classifier
 from ..runtime.errors import InputError
 from ..runtime.randomness import make_generator
 
 # %% ../../nbs/30_bound_terms.ipynb #dd796534
-def loss_lipschitz(network: Network) -> float:
+def loss_lipschitz(network: Classifier) -> float:
     """t, for cross-entropy."""
     if not isinstance(network.head, nn.Linear):
         raise InputError("The bound needs a model whose features feed one linear layer.")
     return math.sqrt(2) * float(torch.linalg.matrix_norm(network.head.weight.detach(), 2))
 
 
-def feature_lipschitz(network: Network, images: Tensor) -> float:
+def feature_lipschitz(network: Classifier, images: Tensor) -> float:
     """A lower estimate of L. PGD with a long step in a small ball is the power method."""
     ball = Threat(0.01, "l2", bounds=None)
     with frozen(network.model), torch.no_grad():

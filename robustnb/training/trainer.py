@@ -19,8 +19,8 @@ from ..attacks.pgd import EPS_HELP, Norm, Threat, check_eps, default_eps
 from ..methods.catalogue import build_method, method_defaults, parse_method, read_method
 from ..methods.interface import NEEDS_INDICES, ModelBuilder, Part, Setup, Step
 from ..models.adapter import frozen, modes_kept, train_mode, trainable
+from ..models.classifier import Classifier
 from ..models.int8 import has_int8
-from ..models.network import Network
 from ..models.networks import plain_network
 from ..runtime.device import pick_precision, to_device, tuned_kernels
 from ..runtime.errors import InputError
@@ -53,6 +53,9 @@ class StepConfig(Options):
     )
     label_smoothing: float = option(0.0, "Target mass spread over all classes.", ge=0, lt=1)
     clip_norm: float | None = option(None, "Shorten the gradient to this norm. 0: never.", ge=0)
+    accumulate: int = option(
+        1, "Take each batch in so many micro-batches: the same update, in less memory.", ge=1
+    )
     seed: int = option(0, "Seed of every random draw.", ge=0)
     feature_layer: str | None = option(
         None, "The layer whose input is the features. Unset: the last linear layer."
@@ -99,6 +102,20 @@ class _NoIndices(Tensor):
         raise InputError(f"This method {NEEDS_INDICES}")
 
 
+def _require_probabilities(rows: Tensor) -> None:
+    if not ((rows >= 0).all() and ((rows.sum(1) - 1).abs() < 0.02).all()):
+        raise InputError(
+            "A row of labels must be probabilities, which sum to one. Each image has one class, "
+            "so multi-label data cannot be trained on; give scores a softmax first."
+        )
+
+
+def _micro_batches(images: int, accumulate: int) -> list[slice]:
+    """The rows of each, which are at least two, for BatchNorm's sake."""
+    count = max(1, min(accumulate, images // 2))
+    return [slice(n * images // count, (n + 1) * images // count) for n in range(count)]
+
+
 def _checked_indices(indices: Any, labels: Tensor, size: int) -> Tensor:
     rows = torch.as_tensor(indices)
     outside = rows.is_cpu and ((rows < 0) | (rows >= size)).any()
@@ -143,6 +160,8 @@ class Trainer:
             check_eps("eps", self.settings.eps, self.settings.norm)
             check_eps("step_size", self.settings.step_size or 0, self.settings.norm)
         _require_optimiser_of(model, optimiser)
+        if self.settings.accumulate > 1 and isinstance(optimiser, torch.optim.LBFGS):
+            raise InputError("LBFGS needs the whole batch's loss at once. Set accumulate to 1.")
 
         self.method = build_method(parts, values)
         self.optimisers = [optimiser]
@@ -152,18 +171,31 @@ class Trainer:
         self.sample = None if sample is None else checked_samples(sample[0], sample[1], bounded)
         self.bounded = bounded
         self.steps_taken = 0
+        self._gradients_wait = False  # whether the optimiser has kept them for a later update
         self._start: dict[str, Any] = {}  # what `step` took from its first batch
 
-    @tuned_kernels()  # cuDNN keeps the kernel that it first chose for a shape
-    def set_up(self, sample: Samples, batch_size: int, group: Group = ALONE, **more: Any) -> None:
+    def set_up(
+        self, sample: Samples, batch_size: int, group: Group = ALONE, classes: int = 2, **more: Any
+    ) -> None:
         """Check that the model, the method and the images fit. `more` are fields of `Setup`."""
         settings, device = self.settings, trainable(self.model)[0].device
         sample, precision = sample.to(device), pick_precision(settings.precision, device)
-        example, layer = self._floats(sample.images[:2]), settings.feature_layer
-        network = Network(self.model, example, precision, layer, settings.compile is True, group)
+        example = self._floats(sample.images[:2])
+        network = Classifier(
+            self.model,
+            example,
+            precision,
+            settings.feature_layer,
+            settings.compile is True,
+            group,
+            classes=max(classes, int(sample.labels.max()) + 1),
+        )
         with frozen(self.model), torch.no_grad():
-            classes = network(example).logits.shape[1]
+            network.classes = classes = network(example).logits.shape[1]
         require_classes(sample.labels, classes)
+
+        batch_size = min(batch_size, len(sample.labels) // group.size * group.size)
+        micro_batches = _micro_batches(batch_size // group.size, settings.accumulate)
         network.splits = not all(part.shardable for part in self.method.parts)
         self.setup = Setup(
             network,
@@ -172,7 +204,7 @@ class Trainer:
             Threat.of(settings.eps, settings.norm, self.bounded),
             settings.steps,
             settings.attack_step(),
-            min(batch_size, len(sample.labels) // group.size * group.size),
+            batch_size // group.size // len(micro_batches) * group.size,
             settings.seed,
             self.method.base,
             self.method.names,
@@ -202,11 +234,15 @@ class Trainer:
         device = self.setup.train.labels.device
         self.generator = make_generator(self.settings.seed, "method", epoch, device=device)
 
-    @tuned_kernels()
     def prepare(self) -> None:
         """Let the method fit or calibrate, and give its own weights an optimiser."""
         for part in self.method.parts:
-            with seeded(self.settings.seed, "prepare", part.name), torch.enable_grad():
+            # cuDNN keeps the kernel that it first chose for a shape.
+            with (
+                seeded(self.settings.seed, "prepare", part.name),
+                torch.enable_grad(),
+                tuned_kernels(),
+            ):
                 part.prepare(self.setup)
         extra = [w for part in self.method.parts for w in part.parameters() if w.requires_grad]
         if extra:
@@ -221,7 +257,10 @@ class Trainer:
         """
         labels = as_tensor(labels, "the labels")
         mixed = labels if labels.ndim == 2 and labels.shape[1] > 1 else None
-        labels = labels if mixed is None else mixed.argmax(1)
+        if mixed is not None:
+            if mixed.is_cpu or not self._start:
+                _require_probabilities(mixed)
+            labels = mixed.argmax(1)
         batch = checked_samples(images, labels, self.bounded, values=not self._start)
         device = trainable(self.model)[0].device
         if not self._start:
@@ -244,6 +283,23 @@ class Trainer:
 
     def train_on(self, batch: Batch) -> dict[str, Tensor]:
         """The step itself, for a prepared trainer and a batch that needs no checks."""
+        *earlier, last = _micro_batches(len(batch.labels), self.settings.accumulate)
+        notes: dict[str, Tensor] = {}
+        for rows in (*earlier, last):
+            step = self._step_on(batch.take(rows) if earlier else batch)
+            share = len(step.labels) / len(batch.labels)
+            # Entering `updating` runs the attack, and `_backward` computes the loss.
+            with torch.enable_grad(), tuned_kernels(), self.method.updating(step):
+                self._backward(step, share, adds=rows.start > 0 or self._gradients_wait)
+                if rows is last:
+                    gradient_norm = self._update(step)
+            for name, value in step.notes.items():
+                mean = torch.as_tensor(value).detach().float().mean()
+                notes[name] = notes.get(name, 0) + share * mean if earlier else mean
+        self.steps_taken += 1
+        return notes | {"gradient_norm": gradient_norm.float()}
+
+    def _step_on(self, batch: Batch) -> Step:
         clean = batch.images
         if clean.ndim == 4:
             clean = clean.contiguous(memory_format=self.setup.network.layout)
@@ -256,31 +312,54 @@ class Trainer:
         step.lr = float(self.optimisers[0].param_groups[0]["lr"])
         for own in self.optimisers[1:]:
             own.param_groups[0]["lr"] = step.lr
-        # Entering `updating` runs the attack, and `_backward` computes the loss.
-        with torch.enable_grad(), tuned_kernels(), self.method.updating(step):
-            self._backward(step)
-            for optimiser in self.optimisers[::-1]:
-                if isinstance(optimiser, torch.optim.LBFGS):  # which searches along a line
-                    optimiser.step(lambda: self._backward(step.fresh()))
-                else:
-                    self.scaler.step(optimiser)
-            self.scaler.update()
-        self.steps_taken += 1
-        return {k: torch.as_tensor(v).detach().float().mean() for k, v in step.notes.items()}
+        return step
 
-    def _backward(self, step: Step) -> Tensor:
+    def _backward(self, step: Step, share: float = 1, adds: bool = False) -> Tensor:
         loss: Tensor = self._loss(step)
-        for optimiser in self.optimisers:
+        if not adds:
+            for optimiser in self.optimisers:
+                optimiser.zero_grad()
+        self.scaler.scale(loss * share).backward()
+        return loss
+
+    def _update(self, step: Step) -> Tensor:
+        """Clip the gradient, and step each optimiser. Returns the gradient's norm."""
+
+        def again() -> Tensor:
+            loss = self._backward(step.fresh())
+            self._clip()
+            return loss
+
+        norm = self._clip()
+        for optimiser in self.optimisers[::-1]:
+            if isinstance(optimiser, torch.optim.LBFGS):  # which searches along a line
+                optimiser.step(again)
+            else:
+                self.scaler.step(optimiser)
             optimiser.zero_grad()
-        self.scaler.scale(loss).backward()
-        weights = [w for o in self.optimisers for group in o.param_groups for w in group["params"]]
+        self.scaler.update()
+
+        # An optimiser that accumulates, as accelerate's does, has ignored both calls.
+        left = [weight.grad for weight in self._weights() if weight.grad is not None]
+        self._gradients_wait = any(gradient.any() for gradient in left)
+        if self._gradients_wait and (self.settings.clip_norm or self.scaler.is_enabled()):
+            raise InputError(
+                "This optimiser accumulates gradients, which clip_norm and fp16 would spoil. Give "
+                "Trainer a plain optimiser and the whole batch, and set accumulate."
+            )
+        return norm
+
+    def _clip(self) -> Tensor:
+        weights = self._weights()
         norm = torch.nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
         if self.scaler.is_enabled():  # an overflow is routine: it skips the step and scales down
             norm = (norm / self.scaler.scale(torch.ones_like(norm))).nan_to_num(0, 0)
         if self.settings.clip_norm:
             torch.nn.utils.clip_grads_with_norm_(weights, self.settings.clip_norm, norm)
-        step.notes["gradient_norm"] = norm
-        return loss
+        return norm
+
+    def _weights(self) -> list[Tensor]:
+        return [w for o in self.optimisers for group in o.param_groups for w in group["params"]]
 
     def _floats(self, images: Tensor) -> Tensor:
         return as_floats(images).to(trainable(self.model)[0].dtype)
