@@ -53,7 +53,7 @@ def migrate_record(record: dict[str, Any], path: Path) -> dict[str, Any]:
     if record["format"] == RUN_FORMAT:
         return record
 
-    settings = {"attack_precision": "same", **record["settings"]}
+    settings = {"attack_precision": "same", "eval_batch_size": None, **record["settings"]}
     if record["format"] == 1:
         settings["stream"] = False  # its fingerprint is of every pixel
     if settings["dataset"].lower().endswith(".npz") and settings["stream"] == "auto":

@@ -75,7 +75,7 @@ def test_a_run_on_a_dataset_object_is_given_it_again(digits):
 def test_a_strengthened_attack_never_returns_its_old_figure(monkeypatch):
     given = {"attacks": "pgd10", "train_size": 400, "model": "mlp"}
     with monkeypatch.context() as patch, warnings.catch_warnings(action="ignore"):
-        for module in ("runner", "evaluate"):
+        for module in ("runner", "settings"):
             patch.setattr(f"robustnb.evaluation.{module}.definition", lambda *_: [])
         weak = tiny(**given).results["accuracy"]["best"]["pgd10"]
     assert tiny(**given).results["accuracy"]["best"]["pgd10"] < weak - 0.1

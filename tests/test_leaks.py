@@ -22,7 +22,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
 import robustnb as rn
-from robustnb.evaluation.journal import Journal
+from robustnb.evaluation.cache import ResultCache
 from robustnb.runs import validation
 from robustnb.samples import as_floats
 
@@ -48,23 +48,25 @@ def group_of(number):
 @pytest.fixture
 def watched(monkeypatch):
     seen = SimpleNamespace(trained=set(), validated=set(), tested=set())
-    train_on, figures, attack = rn.Trainer.train_on, validation._figures, Journal.attack
+    train_on, evaluated, attack = rn.Trainer.train_on, validation._evaluated, ResultCache.attack
 
     def training(trainer, batch):
         seen.trained |= numbers_of(batch.images)
         return train_on(trainer, batch)
 
-    def validating(training, samples, held_out):
-        seen.validated |= numbers_of(samples.images) if held_out else set()
-        return figures(training, samples, held_out)
+    def validating(training, samples, attacks):
+        seen.validated |= numbers_of(samples.images) if "cw10" in attacks else set()
+        with monkeypatch.context() as patch:
+            patch.setattr(ResultCache, "attack", attack)
+            return evaluated(training, samples, attacks)
 
-    def testing(journal, name, samples):
+    def testing(cache, runner, name, samples, *more):
         seen.tested |= numbers_of(samples.images)
-        return attack(journal, name, samples)
+        return attack(cache, runner, name, samples, *more)
 
     monkeypatch.setattr(rn.Trainer, "train_on", training)
-    monkeypatch.setattr(validation, "_figures", validating)
-    monkeypatch.setattr(Journal, "attack", testing)
+    monkeypatch.setattr(validation, "_evaluated", validating)
+    monkeypatch.setattr(ResultCache, "attack", testing)
     return seen
 
 

@@ -104,7 +104,7 @@ def test_stored_statistics_are_mentioned_only_when_others_were_given(capsys):
     path = tiny(model="helpers:with_batchnorm", mean=0.3, std=0.4).path
     for std, mentioned in ((0.4, False), (0.5, True)):
         rn.load_model("helpers:with_batchnorm", path, mean=0.3, std=std)
-        assert ("its own mean and std" in capsys.readouterr().out) == mentioned
+        assert ("their own mean and std" in capsys.readouterr().out) == mentioned
 
 
 def test_plain_weights_load_into_the_users_own_class(digits, monkeypatch):

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -18,11 +19,12 @@ from robustnb.runs.build import build_run
 from robustnb.runtime import device, files
 
 
-def test_with_an_old_driver_it_runs_on_the_cpu_and_says_why(monkeypatch):
+def test_with_an_old_driver_it_runs_on_the_cpu_and_says_why(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.warns(UserWarning, match="Running on the CPU.*driver"):
-        assert tiny(device="auto", attacks="fgsm").settings.device == "cpu"
+    device._say_once.cache_clear()
+    assert tiny(device="auto", attacks="fgsm").settings.device == "cpu"
+    assert len(re.findall("Running on the CPU.*driver", capsys.readouterr().out)) == 1
     with pytest.raises(rn.InputError, match="driver"):
         tiny(device="cuda")
 
@@ -48,7 +50,7 @@ def test_with_no_room_at_all_the_weights_are_kept(monkeypatch):
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError, match="on one image"):
-        patch.setattr("robustnb.evaluation.runner.AttackRunner.attack", overflow)
+        patch.setattr("robustnb.evaluation.evaluate.probe", overflow)
         tiny(attacks="fgsm")
     monkeypatch.setattr(rn.Trainer, "prepare", None)
     assert "fgsm" in tiny(attacks="fgsm").results["accuracy"]["best"]

@@ -121,7 +121,7 @@ def test_a_run_on_a_users_data_keeps_its_images_but_for_those_that_leaked(name, 
     assert own_data.checksums(run.data().test_images) == fair
     keys = [file.stem.partition("-")[2] for file in run.path.glob("evaluations/best-*.json")]
     with monkeypatch.context() as patch:  # as for a built-in network, whose results are reused
-        patch.setattr("robustnb.runs.run.earlier_evaluation_keys", lambda *_: keys)
+        patch.setattr("robustnb.runs.evaluations.earlier_evaluation_keys", lambda *_: keys)
         assert keys and len(run.evaluate().labels) == len(fair)
     assert run.results["evaluation"]["best"]["samples"]["clean"] == len(then["test"])
 

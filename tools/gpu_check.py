@@ -387,25 +387,26 @@ def cramped() -> nn.Module:
 def speed() -> str:
     from robustnb.benchmark.speed import benchmark, write_benchmark
 
-    sizes = {"batch_size": 256, "batch_sizes": "1024", "methods": "at+sd,at+tart,at[compile=true]"}
+    sizes = {"batch_size": 128, "batch_sizes": "512", "methods": "at+sd,at+tart,at[compile=true]"}
     tiny = {"model": "mlp", "round_seconds": 0, "methods": "at+sd"}
     found = benchmark(
         overwrite=True,
         device=str(DEVICE),
-        steps=10,
+        steps=7,
         rounds=3,
         data_sizes="",
         **(sizes if GPU else tiny),
     )
     write_benchmark(found, FOLDER / "benchmark")
-    ratio = (found.rates["at"] / found.rates["plain loop"]).median()
+    ratio = (found.rates["at"] / found.rates[found.peers].max(axis=1)).median()
     table = markdown_table(found.table())
-    return f"at is {ratio:.2f} times as fast as a plain PGD-10 loop\n\n{table}"
+    return f"at is {ratio:.2f} times as fast as the fastest plain PGD-7 loop\n\n{table}"
 
 
 def a_real_run() -> str:
     real = {"dataset": "cifar10", "data_dir": os.environ.get("ROBUSTNB_DATA", ROOT / "data")}
-    own = real | {"epochs": 10, "attacks": "pgd20,autoattack"} if GPU else DIGITS
+    real |= {"epochs": 10, "attacks": "pgd20,fast", "eval_size": 1000}
+    own = real if GPU else DIGITS
     run = rn.train(**own | {"preset": "fast", "device": str(DEVICE)})
     accuracy, table = run.results["accuracy"]["best"], markdown_table(results_table(run.results))
     assert accuracy["clean"] > 0.6 and accuracy["worst"] > 0.25, table

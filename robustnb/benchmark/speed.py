@@ -191,7 +191,7 @@ def write_benchmark(found: Benchmark, folder: str | Path) -> Path:
     sections = [
         f"{markdown_text(plan.model)} on random 32x32 images, in batches of {plan.batch_size}, "
         f"with PGD-{plan.steps}, over {plan.rounds} interleaved rounds ([rounds.csv](rounds.csv)). "
-        f"{machine_text(found.machine)}. The peers run in fp32, and robustnb in "
+        f"{machine_text(found.machine)}. The peers run in fp32, and the tuned loop and robustnb in "
         f"{found.machine['hardware']['precision']}.",
         markdown_table(found.table()),
         markdown_figures(figures),

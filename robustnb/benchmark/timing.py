@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from ..methods.interface import Setup
 from ..outputs import OVERWRITE_HELP
-from ..runtime.device import synchronise
+from ..runtime.device import synchronise, tuned_kernels
 from ..runtime.files import read_json
 from ..runtime.options import Options, option
 from ..runtime.progress import track
@@ -44,7 +44,9 @@ class BenchmarkSettings(Options):
     batch_sizes: str = option("16,128", "Other batch sizes to time at with.")
     data_sizes: str = option("50000", "Other numbers of training images to time at with.")
     device: str = option("auto", "cpu, cuda, cuda:N, mps, or auto for CUDA where there is one.")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "Ours. Peers use fp32.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "auto", "Ours and the tuned loop's. The others use fp32."
+    )
     report_dir: str | None = option(None, "Write the results and a plot there.")
     overwrite: bool = option(False, OVERWRITE_HELP)
 
@@ -116,29 +118,35 @@ def _torchattacks_pgd(model: nn.Module, setup: Setup) -> Attacker:
     return attack
 
 
+def _loop(
+    start: nn.Module, setup: Setup, attacker: Callable[..., Attacker], tuned: bool = False
+) -> Callable[[int], None]:
+    images, labels = setup.train
+    layout = torch.channels_last if tuned else torch.contiguous_format
+    model = deepcopy(start).to(labels.device).to(memory_format=layout)
+    optimiser = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=5e-4)
+    attack = attacker(model, setup)
+    in_bf16 = tuned and setup.network.precision == "bf16"
+
+    def train(batches: int) -> None:
+        for rows in torch.randint(len(labels), (batches, setup.batch_size), device=labels.device):
+            clean = as_floats(images[rows]).contiguous(memory_format=layout)
+            with tuned_kernels():
+                with torch.autocast(labels.device.type, torch.bfloat16, enabled=in_bf16):
+                    model.eval()
+                    adversarial = attack(clean, labels[rows])
+                    loss = F.cross_entropy(model.train()(adversarial), labels[rows])
+                optimiser.zero_grad()
+                loss.backward()
+            optimiser.step()
+
+    return train
+
+
 def peers(start: nn.Module, setup: Setup) -> dict[str, Callable[[int], None]]:
     """Each peer that is installed, as a function that trains its own model for so many steps."""
-
-    def loop(attacker: Callable[[nn.Module, Setup], Attacker]) -> Callable[[int], None]:
-        model = (
-            deepcopy(start).to(setup.train.labels.device).to(memory_format=torch.contiguous_format)
-        )
-        optimiser = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=5e-4)
-        attack, (images, labels) = attacker(model, setup), setup.train
-
-        def train(batches: int) -> None:
-            for rows in torch.randint(
-                len(labels), (batches, setup.batch_size), device=labels.device
-            ):
-                model.eval()
-                adversarial = attack(as_floats(images[rows]).contiguous(), labels[rows])
-                optimiser.zero_grad()
-                F.cross_entropy(model.train()(adversarial), labels[rows]).backward()
-                optimiser.step()
-
-        return train
-
-    installed = {"torchattacks": _torchattacks_pgd} if find_spec("torchattacks") else {}
-    return {
-        name: loop(attacker) for name, attacker in ({"plain loop": plain_pgd} | installed).items()
-    }
+    loops = {"plain loop": _loop(start, setup, plain_pgd)}
+    loops["plain loop, tuned"] = _loop(start, setup, plain_pgd, tuned=True)
+    if find_spec("torchattacks"):
+        loops["torchattacks"] = _loop(start, setup, _torchattacks_pgd)
+    return loops

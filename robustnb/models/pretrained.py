@@ -116,7 +116,7 @@ def statistics(name: str) -> tuple[str, str]:
     """A pretrained model's `mean` and `std`, to the six decimals that fp32 can vouch for."""
     processor = processor_of(name)
     mean, std = (
-        ",".join(f"{value:z.6f}" for value in values.flatten().tolist())
+        ",".join(f"{round(value, 6):zg}" for value in values.flatten().tolist())
         for values in (processor.mean, processor.std)
     )
     return mean, std

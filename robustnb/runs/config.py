@@ -106,6 +106,9 @@ class EvaluationConfig(Options):
     autoattack_size: int | None = option(
         None, "The same for AutoAttack alone. fast then attacks them all.", ge=1
     )
+    eval_batch_size: int | None = option(
+        None, "Images attacked at once at the end. Unset: twice batch_size. A GPU likes 1000.", ge=1
+    )
     track_geometry: bool = option(
         False, "Add Gram differences, VDWS and effective rank to each epoch's history."
     )

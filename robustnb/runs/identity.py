@@ -31,7 +31,7 @@ from ..runtime.options import imported
 Record = dict[str, Any]  # what config.json holds
 
 # A setting counts unless it is listed here. track_geometry does, since it decides the history.
-FINAL_EVALUATION = ("attacks", "eval_size", "autoattack_size")  # each result records its own
+FINAL_EVALUATION = ("attacks", "eval_size", "autoattack_size", "eval_batch_size")
 INPUTS = ("dataset", "weights", "extra_data", "class_map", "stream")  # count by their content
 MACHINE = (  # where and how it runs, and anything else that decides no weight
     "data_dir",

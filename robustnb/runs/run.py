@@ -236,7 +236,7 @@ class Run:
             "eval_size": own.evaluation.eval_size,
             "autoattack_size": own.evaluation.autoattack_size,
             "subset": self.record["data"]["subset"],
-            "batch_size": attack_batch_size(own),
+            "batch_size": own.evaluation.eval_batch_size or attack_batch_size(own),
             "seed": own.step.seed,
         }
         if own.evaluation.attacks != "none":

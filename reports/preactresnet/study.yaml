@@ -1,0 +1,16 @@
+dataset: cifar10
+preset: mini
+model: preactresnet18
+methods: at,at+sd,at+tart
+curve: 4/255
+seeds: 0,1,2
+epochs: 18
+batch_size: 128
+lr: 0.2
+weight_decay: 0.0005
+steps: 5
+shift: 4
+val_size: 500
+attacks: pgd20,fast
+eval_size: 2000
+eval_batch_size: 1000
