@@ -106,7 +106,8 @@ def earlier_data(
     if isinstance(source, Dataset):
         return source.indexed(source.index.assign(cluster=source.index.index))
 
-    first, classes = None, record["data"]["classes"]
+    first = None
+    classes = record["data"]["classes"]
     for changes in _earlier_readings(source):
         with suppress(InputError):
             steps = Reading(**{**options, **changes})
@@ -129,7 +130,8 @@ def _file_mark(file: str) -> int:
 
 
 def _marks(images: StreamedImages, official: bool) -> Tensor:
-    reader, rows = images.reader, images.rows.tolist()
+    reader = images.reader
+    rows = images.rows.tolist()
     if isinstance(reader, PictureFiles):
         return torch.tensor([_file_mark(reader.files[row]) for row in rows], dtype=torch.int64)
     if isinstance(reader, Items):
@@ -249,7 +251,8 @@ def migrate_study(study: dict[str, Any], path: Path) -> dict[str, Any]:
     sweeps = [plot.stem.removeprefix("sensitivity-") for plot in path.glob("sensitivity-*.png")]
     rows = []
     for label in dict.fromkeys(run["label"] for run in runs):
-        family, swept = label, {}
+        family = label
+        swept = {}
         for name, value in re.findall(r", (\w+)=(.*?)(?=, \w+=|$)", label):
             if name in sweeps:
                 swept[name] = value

@@ -61,7 +61,8 @@ def fill_in(page: Path, parts: Mapping[str, str]) -> None:
     """Replace the named parts of a Markdown page, adding at its end those that it lacks."""
     text = page.read_text(encoding="utf-8", errors="surrogateescape") if page.exists() else ""
     for name, content in parts.items():
-        opening, closing = f"<!-- {name} -->\n", f"<!-- /{name} -->\n"
+        opening = f"<!-- {name} -->\n"
+        closing = f"<!-- /{name} -->\n"
         before, _, rest = text.partition(opening)
         _, closed, after = f"{rest}\n".partition(closing)
         after = after[:-1] if closed else rest

@@ -60,26 +60,36 @@ def as_tensor(values: Any, what: str) -> Tensor:
     return cast(Tensor, values.detach())
 
 
+def _check_pixels(images: Tensor, bounded: bool) -> None:
+    low, high = images.min().item(), images.max().item()
+    if not images.is_floating_point() or (bounded and not -1e-6 <= low <= high <= 1 + 1e-6):
+        raise InputError(
+            f"The images are {images.dtype} from {low:g} to {high:g}. Pass uint8, or floats in "
+            "[0, 1], and normalise inside the model."
+        )
+
+
+def _checked_labels(given: Any, count: int, values: bool) -> Tensor:
+    labels = as_tensor(given, "the labels")
+    if labels.shape[1:] == (1,):
+        labels = labels[:, 0]
+    if not count or labels.shape != (count,):
+        raise InputError(f"{count} images need one label each, not {tuple(labels.shape)}.")
+    numbers = labels.long()
+    if (values or labels.is_cpu) and ((numbers != labels) | (numbers < 0)).any():
+        raise InputError("Labels must be whole numbers from 0.")
+    return numbers
+
+
 def checked_samples(images: Any, labels: Any, bounded: bool, values: bool = True) -> Samples:
     """Tensors of images and int64 labels. Without `values`, only those on the CPU are read."""
     images = images if _on_disk(images) else as_tensor(images, "the images")
-    labels = as_tensor(labels, "the labels")
-    labels = labels.long() if labels.dtype == torch.bool else labels
-    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-    if not len(images) or labels.shape != (len(images),):
-        raise InputError(f"{len(images)} images need one label each, not {tuple(labels.shape)}.")
-    if (values or labels.is_cpu) and ((labels % 1 != 0) | (labels < 0)).any():
-        raise InputError("Labels must be whole numbers from 0.")
+    labels = _checked_labels(labels, len(images), values)
     if bounded and len(images.shape) != 4:
         raise InputError(f"Images need the shape (N, C, H, W), not {tuple(images.shape)}.")
     if not _on_disk(images) and images.dtype != torch.uint8 and (values or images.is_cpu):
-        low, high = images.min().item(), images.max().item()
-        if not images.is_floating_point() or (bounded and not -1e-6 <= low <= high <= 1 + 1e-6):
-            raise InputError(
-                f"The images are {images.dtype} from {low:g} to {high:g}. Pass uint8, or floats in "
-                "[0, 1], and normalise inside the model."
-            )
-    return Samples(images, labels.long())
+        _check_pixels(images, bounded)
+    return Samples(images, labels)
 
 
 def require_classes(labels: Tensor, classes: int, wait: bool = True) -> None:

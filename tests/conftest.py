@@ -7,6 +7,8 @@ import torch
 from helpers import TINY
 
 import robustnb as rn
+from robustnb.evaluation import runner
+from robustnb.evaluation.search import FAST
 from robustnb.methods.catalogue import PARTS
 
 os.environ["ROBUSTNB_OFFLINE"] = "1"
@@ -42,3 +44,23 @@ def trained(tmp_path_factory):
     """An honest robust model of the digits."""
     folder = tmp_path_factory.mktemp("trained")
     return rn.train(**TINY | {"epochs": 4, "train_size": None, "run_dir": folder})
+
+
+@pytest.fixture
+def attacked(monkeypatch):
+    """The attack and the first row of each batch, other than those of the sanity checks."""
+    attack, seen = runner.AttackRunner.attack, []
+
+    def counted(self, name, clean, labels, batch=None):
+        seen.extend([(name, batch)] * (batch is not None and not name.startswith("clean")))
+        return attack(self, name, clean, labels, batch or 0)
+
+    monkeypatch.setattr(runner.AttackRunner, "attack", counted)
+    return seen
+
+
+@pytest.fixture
+def short_search(monkeypatch):
+    """For a test that runs `fast`, and is not about its strength."""
+    monkeypatch.setitem(FAST, "restarts", [[1, 5]])
+    monkeypatch.setitem(FAST, "queries", [200])

@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -32,6 +33,8 @@ MODERN = [  # between them, every part of a recipe that touches tensors; more.np
     {"optimiser": "adamw", "clip_norm": 0.1, "fit_head": True, "crop": "random", "image_size": 8}
     | {"workers": 0, "lr": 1e-4},
 ]
+# For a test of a misleading model, which reads the warnings from the result.
+expects_warnings = pytest.mark.filterwarnings("ignore::robustnb.RobustnessWarning")
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "ROBUSTNB_OFFLINE": "1"}
 
 
@@ -130,3 +133,15 @@ def evaluate_one(**parameters):
     """What `robustnb evaluate` finds for one model."""
     (found,) = evaluate_models(**parameters).models
     return found
+
+
+def adam(lr, kind=torch.optim.Adam, *more):
+    return lambda model: kind(model.parameters(), lr, *more)
+
+
+def save_corruptions(folder, labels, **corrupted):
+    """Write (severity, N, C, H, W) tensors as CIFAR-10-C has its files."""
+    Path(folder).mkdir()
+    np.save(f"{folder}/labels.npy", labels.repeat(5).numpy().astype(np.uint8))
+    for name, images in corrupted.items():
+        np.save(f"{folder}/{name}.npy", images.flatten(0, 1).permute(0, 2, 3, 1).numpy())

@@ -39,6 +39,9 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.filterwarnings(
+    "ignore:The model has zero gradients", "ignore:.*cannot cope", "ignore:.*gradient masking"
+)
 def test_the_examples_run(name, digits):
     if "torchattacks" in EXAMPLES[name]:
         pytest.importorskip("torchattacks")

@@ -81,7 +81,7 @@ def test_a_runs_report_replaces_only_its_own(runs):
 
 
 def test_an_evaluations_report_may_grow_but_not_change_its_subject(runs):
-    line = ["evaluate", "--report-dir=report", "--eval-size=20"]
+    line = ["evaluate", "--report-dir=report", "--eval-size=20", "--budgets=none"]
     assert main([*line, "--run-dir=a", "--attacks=fgsm"]) == 0
     assert main([*line, "--run-dir=a", "--attacks=fgsm,pgd5"]) == 0
     before = contents("report")
@@ -124,3 +124,24 @@ def test_a_read_only_run_is_evaluated_without_storing_and_not_trained(runs, monk
     with pytest.raises(rn.InputError, match="Cannot write"):
         rn.load_run("c").resume()
     assert contents(".") == before
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("README.md", "evaluate --run-dir={} --report-dir=mine"),
+        ("accuracy.png", "evaluate --run-dir={} --report-dir=mine"),
+        ("x.npz", "evaluate --run-dir={} --examples=mine/x.npz"),
+        ("runs.csv", "compare --study-dir=mine"),
+        ("README.md", "benchmark --report-dir=mine"),
+        ("notes.txt", "train --run-dir=mine"),
+        ("model.onnx", "export --run-dir={} --output=mine/model.onnx"),
+    ],
+)
+def test_a_users_file_is_refused_before_any_work(name, line, trained, monkeypatch, capsys):
+    Path("mine").mkdir(), Path("mine", name).write_text("Mine.")
+    before = contents(".")
+    monkeypatch.setattr("robustnb.evaluation.runner.AttackRunner.attack", None)
+    monkeypatch.setattr(rn.Trainer, "prepare", None)
+    assert main(line.format(trained.path).split()) == 2
+    assert contents(".") == before and "mine" in capsys.readouterr().err

@@ -6,11 +6,12 @@ import shutil
 from importlib.util import resolve_name
 from pathlib import Path
 
+import pytest
 from helpers import ROOT, TINY, flags, python
 
 PAPERS_LAYER = re.compile(
     r"robustnb(\.(runtime|samples|attacks|geometry|methods|training|theory)(\..*)?"
-    r"|\.models\.(adapter|network|networks|folding|int8|autoencoder))?"
+    r"|\.models\.(adapter|classifier|networks|folding|graphs|int8|autoencoder))?"
 )
 FLOORS = {"runtime": 0, "samples": 1, "models": 2, "attacks": 3, "geometry": 4, "methods": 5}
 FLOORS |= {"training": 6, "theory": 6, "data": 7, "migrations": 8, "outputs": 8, "evaluation": 8}
@@ -41,6 +42,7 @@ def test_packages_import_only_from_lower_floors():
         assert ours == theirs or FLOORS[theirs] < FLOORS[ours], (module, used)
 
 
+@pytest.mark.slow
 def test_the_installed_package_trains_without_the_notebook_tools():
     for name in ("setup.py", "settings.ini", "pyproject.toml", "MANIFEST.in", "robustnb"):
         copy = shutil.copytree if name == "robustnb" else shutil.copy

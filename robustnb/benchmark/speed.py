@@ -87,7 +87,8 @@ def _report(settings: BenchmarkSettings, folder: str | Path) -> Report:
 
 
 def _attack_fraction(training: Training, batches: int) -> float:
-    perturb, spent = training.trainer.method.perturb, []
+    perturb = training.trainer.method.perturb
+    spent = []
     vars(training.trainer.method)["perturb"] = lambda step: spent.append(
         seconds(partial(perturb, step), training.device)
     )
@@ -169,7 +170,8 @@ def benchmark(**parameters: Any) -> Benchmark:
 # %% ../../nbs/40_benchmark.ipynb #46512306
 def plot_speeds(found: Benchmark) -> Figure:
     """Median speeds with their ranges, and the operators that take most of a step of `at`."""
-    rates, top = found.rates, 100 * found.operators.head(8)
+    rates = found.rates
+    top = 100 * found.operators.head(8)
     middle = rates.median()
     with panels(2, size=(4.8, max(2.6, 0.27 * len(middle)))) as (figure, (speed, inside)):
         colours = [GREY if label in found.peers else SKY for label in rates]
@@ -186,7 +188,8 @@ def plot_speeds(found: Benchmark) -> Figure:
 # %% ../../nbs/40_benchmark.ipynb #6fad5ca7
 def write_benchmark(found: Benchmark, folder: str | Path) -> Path:
     """Write rounds.csv and the plot, and fill the results into the folder's README.md."""
-    plan, figures = found.settings, {"speed": plot_speeds(found)}
+    plan = found.settings
+    figures = {"speed": plot_speeds(found)}
     operators = pd.DataFrame({"time (%)": 100 * found.operators.head(8)}).rename_axis("operator")
     sections = [
         f"{markdown_text(plan.model)} on random 32x32 images, in batches of {plan.batch_size}, "

@@ -76,7 +76,8 @@ def profile(job: Callable[[], object], device: torch.device) -> tuple[pd.Series,
     with torch.profiler.profile(profile_memory=True) as profiler:
         seconds(job, device)
     with tempfile.TemporaryDirectory() as folder:
-        profiler.export_chrome_trace(str(file := Path(folder, "trace.json")))
+        file = Path(folder, "trace.json")
+        profiler.export_chrome_trace(str(file))
         events = [e for e in read_json(file)["traceEvents"] if e.get("name") == "[memory]"]
     cuda = device.type == "cuda"
     changes = [e["args"] for e in sorted(events, key=lambda event: event["ts"])]

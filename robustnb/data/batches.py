@@ -90,19 +90,22 @@ class BatchLoader:
     def _with_extra(self, real: Samples, own: Pick, generator: torch.Generator) -> Samples:
         if self.extra is None:
             return real
-        size, device = self.batch_size, real.labels.device
+        size = self.batch_size
+        device = real.labels.device
         count = math.floor(self.extra_fraction * size + 1e-9)
         is_extra = (torch.arange(size + 1) * count // size).diff()
         places = own(is_extra).nonzero()[:, 0]
         rows = own(torch.randint(len(self.extra), (size,), generator=generator))[places]
 
-        extra, places = self.extra.take(rows).to(device), to_device(places, device)
+        extra = self.extra.take(rows).to(device)
+        places = to_device(places, device)
         images = as_floats(real.images).index_copy_(0, places, as_floats(extra.images))
         return Samples(images, real.labels.index_copy_(0, places, extra.labels))
 
     def _mixed(self, batch: Batch, generator: torch.Generator) -> Batch:
         """This process's shard of a whole batch, after CutMix."""
-        device, own = batch.labels.device, self.shards.own
+        device = batch.labels.device
+        own = self.shards.own
         draws = to_device(torch.rand(3, generator=generator), device)
         partners = to_device(torch.randperm(len(batch.labels), generator=generator), device)
         images, labels, indices, moves, mixed = cutmix(batch, self.mix_classes, draws, partners)

@@ -40,7 +40,8 @@ def _output_column(table: pd.DataFrame, path: Path) -> tuple[int, pd.DataFrame]:
     if is_number.iloc[0][columns].all():
         columns = columns[1:] if len(columns) == table.shape[1] == 2 else columns
     else:
-        headings, table = table.iloc[0].map(plain_name), table.iloc[1:]
+        headings = table.iloc[0].map(plain_name)
+        table = table.iloc[1:]
         counting = [c for c in columns if pd.to_numeric(table[c], "coerce").diff()[1:].eq(1).all()]
         headed = [c for c in columns if "output" in headings[c]]
         indices = [c for c in columns if re.search("index|idx", headings[c]) and c not in counting]

@@ -86,7 +86,8 @@ def _split_column(
 
 
 def _splits(column: pd.Series, heading: str, source: Path) -> pd.Series:
-    marked, flags = _split_in(heading), _flags(column)
+    marked = _split_in(heading)
+    flags = _flags(column)
     if marked and flags.notna().all():
         return flags.map({True: marked, False: "test" if marked == "train" else "train"})
     splits = _splits_by_word(column)
@@ -127,18 +128,19 @@ def labelled_rows(
     cells: pd.DataFrame, headings: pd.Series, options: Reading, source: Path, guess: bool = True
 ) -> pd.DataFrame:
     """Each row's `label`, with its `split` and `group` if the table has those. All are text."""
-    named = {
-        role: column_named(headings[cells.columns], given, f"{role}_column", source)
-        for role in ("label", "split", "group")
-        if (given := getattr(options, f"{role}_column")) and given.lower() != "none"
-    }
+    named = {}
+    for role in ("label", "split", "group"):
+        given = getattr(options, f"{role}_column")
+        if given and given.lower() != "none":
+            named[role] = column_named(headings[cells.columns], given, f"{role}_column", source)
     rest = cells.drop(columns=list(named.values()))
     if options.split_column is None:
         is_label = headings[rest.columns].map(plain_name).isin(["label", *_USUAL])
         has_labels = "label" in named or is_label.any()
         column = _split_column(rest.loc[:, ~is_label], headings, source, has_labels)
         if column is not None:
-            named["split"], rest = column, rest.drop(columns=column)
+            named["split"] = column
+            rest = rest.drop(columns=column)
 
     labels = cells[named["label"]] if "label" in named else _labels(rest, headings, source, guess)
     table = pd.DataFrame({"label": as_text(labels)})

@@ -119,7 +119,9 @@ class Dataset:
         leaving = leaving & self.index.split.notna()
         if not leaving.any():
             return self
-        splits, notes, tangents = self.splits, list(self.left_out), self.tangents
+        splits = self.splits
+        notes = list(self.left_out)
+        tangents = self.tangents
         for name in self.index.split[leaving].unique():
             stays = torch.tensor(~leaving[self.index.split == name].to_numpy())
             splits[name] = splits[name].take(stays)

@@ -110,7 +110,8 @@ def read_extra(path: str, data: Dataset, options: Reading) -> Extra:
         if labels.min() < 0 or labels.max() > 100_000:
             raise InputError(f"{path} has labels from {labels.min()} to {labels.max()}.")
         present = np.flatnonzero(np.bincount(labels.astype(np.int64))).tolist()
-        names, hashes = list(map(str, present)), _hashes_of_mapped(file, images)
+        names = list(map(str, present))
+        hashes = _hashes_of_mapped(file, images)
     else:
         size = options.image_size or "x".join(map(str, data.shape[1:]))
         crop = options.crop.replace("random", "center")
@@ -118,8 +119,10 @@ def read_extra(path: str, data: Dataset, options: Reading) -> Extra:
         other = build_dataset(checked_index(file, None, steps), steps, seed=0)
         if other.shape != data.shape:
             raise InputError(f"{path} has images of {(*other.shape,)}, not {(*data.shape,)}.")
-        images, labels = other.whole.images, other.whole.labels.numpy()
-        present, names = list(range(len(other.classes))), other.classes
+        images = other.whole.images
+        labels = other.whole.labels.numpy()
+        present = list(range(len(other.classes)))
+        names = other.classes
         hashes = np.concatenate([other.rows_in(s).hash for s in ("test", "validation", "train")])
 
     are_numbers = all(map(str.isdecimal, names)) and not set(names) <= set(data.classes)

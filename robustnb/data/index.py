@@ -84,7 +84,7 @@ def class_numbers(names: Sequence[str], known: Sequence[str], owner: str) -> lis
     numbers = {name: number for number, name in enumerate(known)}
     strange = [name for name in names if name not in numbers]
     if strange:
-        listed = ", ".join(known[:20]) + ", ..." * (len(known) > 20)
+        listed = ", ".join([*known[:20], "..."] if len(known) > 20 else known)
         raise InputError(
             f"{owner} does not know the class {strange[0]!r}. It knows {listed}. Rename the "
             "classes; or, for a model, say which output each is with class_map."
@@ -94,7 +94,8 @@ def class_numbers(names: Sequence[str], known: Sequence[str], owner: str) -> lis
 
 def number_labels(index: Index) -> tuple[NDArray[np.int64], list[str]]:
     """Labels from 0, and the name of each class."""
-    raw, names = np.array(index.table.label.tolist()), index.classes
+    raw = np.array(index.table.label.tolist())
+    names = index.classes
     if raw.dtype.kind == "U" and names is None and np.char.isdecimal(raw).all():
         raw = raw.astype(np.int64)
     if raw.dtype.kind == "U":

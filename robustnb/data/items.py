@@ -136,7 +136,8 @@ def read_items(source: Any, options: Reading) -> Index:
             raise InputError(f"The {type(items).__name__} holds no images.")
 
     reader = Items(sets, options.max_value)
-    numbers, first_test = range(len(reader.items)), len(sets[0])
+    numbers = range(len(reader.items))
+    first_test = len(sets[0])
     reader.is_random = reader.varies(numbers[:first_test])
     reader.tests_at_random = reader.varies(numbers[first_test:]) if sets[1:] else reader.is_random
 

@@ -86,7 +86,8 @@ def _files(shards: list[Path], options: Reading) -> Iterator[Path | IO[bytes]]:
 
 
 def _decode(shards: list[Path], places: list[str], options: Reading) -> tuple[Tensor, Any]:
-    images, facts = torch.empty(0), []
+    images = torch.empty(0)
+    facts = []
     files = zip(track(places, "Indexing pictures"), _files(shards, options), strict=True)
     for row, (place, file) in enumerate(files):
         with reading(place):
@@ -149,7 +150,8 @@ def read_parquet(path: Path, shards: list[Path], options: Reading) -> Index:
     table = pd.concat(tables, ignore_index=True)
     if classes and all(re.fullmatch(r"n\d{8}", name) for name in classes):
         numbers, _ = number_labels(Index(path.stem, None, table, classes))
-        table["label"], classes = np.array(classes)[numbers], sorted(classes)
+        table["label"] = np.array(classes)[numbers]
+        classes = sorted(classes)
     images, facts = _pictures(list(splits), table.place.tolist(), options)
     table[FACTS] = facts.reshape(-1, len(FACTS))
     return Index(path.stem, images, table, classes, options.size is not None, from_a_table=True)

@@ -57,9 +57,11 @@ def channels_first(images: NDArray[Any], source: str, layout: str | None = None)
 
     _, first, middle, last = images.shape
     if layout is None:
-        leading, trailing = first < min(middle, last), last < min(first, middle)
+        leading = first < min(middle, last)
+        trailing = last < min(first, middle)
         if leading == trailing:
-            leading, trailing = middle == last, first == middle
+            leading = middle == last
+            trailing = first == middle
         if leading == trailing or max(first, last) <= 4:
             raise InputError(
                 f"Cannot tell which axis of {source}, {images.shape}, holds the channels. "

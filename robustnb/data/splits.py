@@ -108,7 +108,8 @@ def split(
     barred = related_to(data.index, seen).to_numpy()[table.index]
     if data.validation:
         order = stratified_order(source.labels, generator, proportional=True)
-        held, rows = order[~barred[order.numpy()]][:val_size], torch.arange(len(data.train_labels))
+        held = order[~barred[order.numpy()]][:val_size]
+        rows = torch.arange(len(data.train_labels))
     else:
         held, rows = hold_out(source.labels, table.cluster, val_size, generator, barred)
     if not len(held):

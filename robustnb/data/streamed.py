@@ -183,7 +183,9 @@ class TensorReader(Reader):
     """Images that are in memory."""
 
     def __init__(self, images: Tensor) -> None:
-        self.images, self.dtype, self.digest = images, images.dtype, fingerprint(images)
+        self.images = images
+        self.dtype = images.dtype
+        self.digest = fingerprint(images)
 
     def read(self, number: int, seed: int | None) -> Tensor:
         return self.images[number]

@@ -25,7 +25,8 @@ from ..runtime.files import reading
 from ..runtime.progress import log
 
 # %% ../../nbs/lib/data/tables.ipynb #4e06f1b0
-MAX_ROWS, MAX_BYTES = 5_000_000, 10**9
+MAX_ROWS = 5_000_000
+MAX_BYTES = 10**9
 
 
 def read_table(path: Path, rows: int | None = None) -> pd.DataFrame:
@@ -75,7 +76,8 @@ class _Finder:
         return pictures
 
     def __call__(self, cell: str) -> list[Path]:
-        home, name = self.table.parent, Path(cell.replace("\\", "/"))
+        home = self.table.parent
+        name = Path(cell.replace("\\", "/"))
         has_extension = is_picture(name)
         if has_extension and os.path.isfile(home / name):
             return [home / name]
@@ -108,7 +110,8 @@ def _file_column(top: pd.DataFrame, find: _Finder, given: str | None) -> int:
 
 def listed_pictures(path: Path, options: Reading, guess: bool = True) -> pd.DataFrame:
     """A CSV file's rows, each with the `files` that it could mean. `guess` allows any heading."""
-    find, top = _Finder(path), read_table(path, 100)
+    find = _Finder(path)
+    top = read_table(path, 100)
     file = _file_column(top, find, options.file_column)
     cells = read_table(path)
     headings = pd.Series([f"column {number}" for number in cells.columns], cells.columns)

@@ -113,7 +113,8 @@ def borrowed(
         raise InputError(f"The model must map images to logits, and {model!r:.60} does not.")
     as_it_is = Classifier(model, classes=classes)
     as_it_is.like = example.new_empty(0)
-    own, example = as_it_is.model, example.to(device, torch.float32)
+    own = as_it_is.model
+    example = example.to(device, torch.float32)
 
     with frozen(own), torch.autocast(device.type, enabled=False), true_fp32(), ExitStack() as undo:
         with _keeping_what_is_called(own, undo):

@@ -22,7 +22,8 @@ from ..runtime.randomness import seeded
 # %% ../../nbs/lib/evaluation/ensemble.ipynb #b1dbb24d
 def parts_of(version: str, classes: int) -> list[str]:
     """The attacks of a version of AutoAttack that exist for this many classes."""
-    untargeted, targeted = ["apgd-dlr"] * (classes > 2), ["apgd-t"] * (classes > 3)
+    untargeted = ["apgd-dlr"] if classes > 2 else []
+    targeted = ["apgd-t"] if classes > 3 else []
     return {
         "standard": ["apgd-ce", *(targeted or untargeted), "fab-t", "square"],
         "plus": ["apgd-ce", *untargeted, "fab", "square", *targeted, "fab-t"],
@@ -34,14 +35,17 @@ def square_fits(norm: str, shape: Sequence[int]) -> bool:
     """Whether Square can run on (C, H, W) images."""
     if norm == "linf" or len(shape) != 3:
         return True
-    patch, margin = shape[1] // 5, shape[1] % 5 // 2
+    patch = shape[1] // 5
+    margin = shape[1] % 5 // 2
     return patch == 1 or (patch > 1 and all(side % patch >= margin for side in shape[1:]))
 
 # %% ../../nbs/lib/evaluation/ensemble.ipynb #d3b21ce7
 @contextmanager
 def _contained(seed: int) -> Iterator[None]:
-    logger, trace = logging.getLogger("auto-attack"), sys.gettrace()
-    was_disabled, logger.disabled = logger.disabled, True
+    logger = logging.getLogger("auto-attack")
+    trace = sys.gettrace()
+    was_disabled = logger.disabled
+    logger.disabled = True
     try:
         with seeded(seed):
             yield
@@ -65,7 +69,8 @@ def run_ensemble(
     from pyautoattack import AutoAttack
 
     model = LogitsModule(classifier)
-    norm, seed = threat.norm.capitalize(), seed % 2**63
+    norm = threat.norm.capitalize()
+    seed = seed % 2**63
     attack = AutoAttack(
         model, eps=threat.eps, norm=norm, seed=seed, device=clean.device, version=version
     )

@@ -108,7 +108,8 @@ def _classifiers(
     model: Any, source: nn.Module | None, test: Samples, device: torch.device
 ) -> Iterator[tuple[Classifier, Classifier | None]]:
     """The model and any source of a transfer attack, ready for attack."""
-    example, classes = as_floats(test.images[:2]).clone(), int(test.labels.max()) + 1
+    example = as_floats(test.images[:2]).clone()
+    classes = int(test.labels.max()) + 1
     with ExitStack() as stack:
 
         def ready(model: Any) -> Classifier:
@@ -150,36 +151,26 @@ class _Job:
     cache: ResultCache
 
     def run(self, keep_examples: bool, checked: bool) -> Evaluation:
-        settings, runner, total = self.settings, self.runner, len(self.test.labels)
+        settings = self.settings
+        total = len(self.test.labels)
         names = self._names()
         corrupted = settings.corruptions and Corruptions.open(settings.corruptions, self.test)
-        found = self._probe(names) if checked and (names or runner.own) else []
+        attacks_something = bool(names or self.runner.own)
+        found = self._probe(names) if checked and attacks_something else []
 
-        rows = {name: self._rows(name) for name in ("clean", *names, *runner.own)}
-        if len(rows["clean"]) < total:
-            rows = {"clean": rows["clean"], "clean_all": torch.arange(total)} | rows
-        outcomes, seconds = {}, {}
-        for name in rows:
-            keeps = keep_examples and name != "clean_all"
-            outcomes[name], seconds[name] = self.cache.attack(
-                runner, name, self.test, rows[name], keeps
-            )
-
+        outcomes, seconds = self._attack_all(names, keep_examples)
         correct = {name: outcome.correct for name, outcome in outcomes.items()}
-        if names or runner.own:
+        if attacks_something:
             correct["worst"] = worst_case(correct, self.order, total)
-        record = settings.record(runner.classifier.classes)
-        added = [name for name in names if name not in settings.names()]
-        if added:
-            record["added"] = settings.stages(added, runner.classifier.classes)
+        subsets = [len(counts) for counts in correct.values() if len(counts) < total]
         return Evaluation(
             correct,
             self.test.labels,
-            self.order[: max(len(own) % total for own in rows.values())],
-            record,
+            self.order[: max(subsets, default=0)],
+            self._record(names),
             seconds,
             [*found, *self._warnings(outcomes)] if checked else [],
-            runner.classifier.draws,
+            self.runner.classifier.draws,
             parts=self._parts(outcomes),
             curve=self._curve(correct) if settings.epsilons() else None,
             corruptions=self._corruptions(corrupted) if corrupted else None,
@@ -187,13 +178,39 @@ class _Job:
             examples=self._hardest(outcomes) if keep_examples else None,
         )
 
+    def _attack_all(
+        self, names: Sequence[str], keep_examples: bool
+    ) -> tuple[dict[str, Outcome], dict[str, float]]:
+        """Each figure's outcome, and the seconds that it took."""
+        rows = {"clean": self._rows("clean")}
+        if len(rows["clean"]) < len(self.test.labels):
+            rows["clean_all"] = torch.arange(len(self.test.labels))
+        rows |= {name: self._rows(name) for name in (*names, *self.runner.own)}
+
+        outcomes, seconds = {}, {}
+        for name in rows:
+            keeps = keep_examples and name != "clean_all"
+            outcomes[name], seconds[name] = self.cache.attack(
+                self.runner, name, self.test, rows[name], keeps
+            )
+        return outcomes, seconds
+
+    def _record(self, names: Sequence[str]) -> dict[str, Any]:
+        settings = self.settings
+        classes = self.runner.classifier.classes
+        record = settings.record(classes)
+        added = [name for name in names if name not in settings.names()]
+        return record | {"added": settings.stages(added, classes)} if added else record
+
     def _names(self) -> list[str]:
         """The attacks that were asked for, and any that the settings need."""
-        settings, bounded = self.settings, self.runner.threat.bounds is not None
+        settings = self.settings
+        bounded = self.runner.threat.bounds is not None
         names = settings.names() + (["transfer"] if self.runner.source else [])
         if settings.needs_stand_in(len(self.test.labels)):
             names = list(dict.fromkeys([*names, settings.stand_in(bounded)]))
-        shape, classes = self.test.images.shape[1:], self.runner.classifier.classes
+        shape = self.test.images.shape[1:]
+        classes = self.runner.classifier.classes
         check_attacks(names, settings.norm, shape, bounded, classes)
         return names
 
@@ -203,7 +220,8 @@ class _Job:
 
     def _probe(self, names: list[str]) -> list[str]:
         """Warnings about the model. If no attack can cope with it, one is added to `names`."""
-        runner, sample = self.runner, self._rows("clean")
+        runner = self.runner
+        sample = self._rows("clean")
         few = sample[:: math.ceil(len(sample) / min(64, self.settings.batch_size))]
         probes = []
 
@@ -220,7 +238,8 @@ class _Job:
         return found
 
     def _add_one_that_copes(self, names: list[str]) -> list[str]:
-        random, threat = self.runner.classifier.draws > 1, self.runner.threat
+        random = self.runner.classifier.draws > 1
+        threat = self.runner.threat
         coping = ["autoattack-rand"] if random else ["square", "autoattack", "autoattack-plus"]
         if {"fast", *coping} & {*names} or not threat.bounds:
             return []
@@ -228,7 +247,8 @@ class _Job:
         return [f"The attacks that were asked for cannot cope, so {names[-1]} was added."]
 
     def _warnings(self, outcomes: Mapping[str, Outcome]) -> Iterator[str]:
-        labels, draws = self.test.labels, self.runner.classifier.draws
+        labels = self.test.labels
+        draws = self.runner.classifier.draws
         if self.settings.subset == "first":
             yield from absent_classes(labels, min(len(o.correct) for o in outcomes.values()))
         for name, outcome in outcomes.items():
@@ -259,16 +279,19 @@ class _Job:
         place = torch.empty(len(self.test.labels), dtype=torch.int64)
         place[sample] = torch.arange(len(sample))
 
-        examples, lowest = outcomes["clean"].examples, outcomes["clean"].correct.clone()
+        examples = outcomes["clean"].examples
+        lowest = outcomes["clean"].correct.clone()
         for name in (name for name in outcomes if name not in ("clean", "clean_all")):
-            places, outcome = place[self._rows(name)], outcomes[name]
+            places = place[self._rows(name)]
+            outcome = outcomes[name]
             better = outcome.correct < lowest[places]
             examples[places[better]] = outcome.examples[better]
             lowest[places[better]] = outcome.correct[better]
         return examples
 
     def _curve(self, correct: Mapping[str, Tensor]) -> pd.Series:
-        eps, epsilons = self.settings.eps, self.settings.epsilons()
+        eps = self.settings.eps
+        epsilons = self.settings.epsilons()
         counts = {0.0: correct["clean"], eps: correct["worst"]}
 
         nearer = correct["worst"]

@@ -19,8 +19,10 @@ from torch import Tensor
 # %% ../../nbs/lib/evaluation/result.ipynb #5dd1bac0
 def wilson_interval(successes: Tensor) -> tuple[float, float]:
     """The 95% interval for the mean of `successes`, which are bools or fractions."""
-    p, pull = float(successes.sum()) / len(successes), 1.959963984540054**2 / len(successes)
-    middle, radius = p + pull / 2, math.sqrt(pull * p * (1 - p) + pull**2 / 4)
+    p = float(successes.sum()) / len(successes)
+    pull = 1.959963984540054**2 / len(successes)
+    middle = p + pull / 2
+    radius = math.sqrt(pull * p * (1 - p) + pull**2 / 4)
     return max(0, (middle - radius) / (1 + pull)), min(1, (middle + radius) / (1 + pull))
 
 # %% ../../nbs/lib/evaluation/result.ipynb #92c8e84b

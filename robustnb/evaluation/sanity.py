@@ -199,7 +199,8 @@ def remarks_on(runner: AttackRunner, name: str, outcome: Outcome) -> Iterator[st
 # %% ../../nbs/lib/evaluation/sanity.ipynb #08d44c35
 def near_chance(correct: Tensor, labels: Tensor) -> Iterator[str]:
     """A warning if a model is right about as often as a guess would be."""
-    chance, accuracy = 1 / len(labels.unique()), float(correct.float().mean())
+    chance = 1 / len(labels.unique())
+    accuracy = float(correct.float().mean())
     if len(labels) >= 30 and chance < 1 and accuracy < min(0.15 + 0.85 * chance, 10 * chance):
         yield (
             f"Clean accuracy is {accuracy:.1%}, and chance is {chance:.1%}. Unless the model is "

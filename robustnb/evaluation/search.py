@@ -110,7 +110,8 @@ class Search:
         rows = self._robust(chosen)
         if not len(rows):
             return
-        clean, pairs = self.clean[rows], torch.stack([self.labels, rivals], 1)[rows]
+        clean = self.clean[rows]
+        pairs = torch.stack([self.labels, rivals], 1)[rows]
         noisy = self.threat.clip(clean + self.threat.noise(clean, self.generator))
         points = noisy if start is None else start[rows]
 
@@ -147,7 +148,8 @@ class Search:
 
     def _note(self, rows: Tensor, points: Tensor, logits: Tensor) -> Tensor:
         """Keep the `points` that are better. Returns which of `rows` are still robust."""
-        labels, broken = self.labels[rows], self.broken[rows]
+        labels = self.labels[rows]
+        broken = self.broken[rows]
         gaps = _gaps(logits, labels)
         margin = gaps.amin(1)
         fooled = logits.argmax(1) != labels

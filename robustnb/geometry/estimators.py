@@ -46,7 +46,8 @@ def default_dim(images: Tensor) -> int:
 
 def check_estimator(images: Tensor, estimator: Estimator, dim: int) -> None:
     """Refuse a fit that has no meaning or no room."""
-    if dim >= (pixels := images[0].numel()):
+    pixels = images[0].numel()
+    if dim >= pixels:
         raise InputError(f"tart_dim cannot be {dim}: a sample has only {pixels} numbers.")
     if estimator != "pca" and images.ndim != 4:
         raise InputError("The autoencoder needs images. Set tart_tangent to pca.")

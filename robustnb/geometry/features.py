@@ -45,7 +45,9 @@ class Snapshot:
 
     def geometry(self) -> dict[str, float]:
         """What SD's figures plot. Gram differences are divided by the sample count."""
-        clean, adversarial, count = self.clean.features, self.adversarial.features, len(self.labels)
+        clean = self.clean.features
+        adversarial = self.adversarial.features
+        count = len(self.labels)
         whole, intra, inter = gram_parts(clean, adversarial, self.labels)
         clean_loss, robust_loss = (float(losses.mean()) for losses in self.losses())
         return {
@@ -64,7 +66,8 @@ def snapshot(
     network: Classifier, samples: Samples, threat: Threat, steps: int = 20, batch_size: int = 250
 ) -> Snapshot:
     """Attack `samples`, which are on the network's device, from a fixed seed."""
-    generator, parts = make_generator("snapshot", device=samples.labels.device), []
+    generator = make_generator("snapshot", device=samples.labels.device)
+    parts = []
     with frozen(network.model), torch.no_grad():
         for images, labels in zip(*(t.split(batch_size) for t in samples), strict=True):
             clean = as_floats(images)

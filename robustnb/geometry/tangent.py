@@ -135,16 +135,20 @@ class TangentSpaces:
         """Fit to uint8 or float `images`, which are on the networks' device."""
         encoder, decoder = _private(encoder), _private(decoder)
         with torch.no_grad():
-            decoded = decoder(code := encoder(as_floats(images[:1])))
+            code = encoder(as_floats(images[:1]))
+            decoded = decoder(code)
         if decoded.numel() != images[0].numel():
             raise InputError(
                 f"The decoder gives the shape {tuple(decoded.shape[1:])}, but an image has "
                 f"{tuple(images.shape[1:])}."
             )
-        require_store(images, dim := code.numel())
+
+        dim = code.numel()
+        require_store(images, dim)
         codes = code.new_empty(len(images), *code.shape[1:])
         spaces = cls(decoder, codes, code.new_empty(len(images), dim * (dim + 1) // 2))
-        with locked(folder := None if cache is None else Path(cache)):
+        folder = None if cache is None else Path(cache)
+        with locked(folder):
             if folder is not None:
                 _claim(folder, images, (encoder, decoder), decoded)
             for first in track(range(0, len(images), 512), "Fitting tangent spaces"):

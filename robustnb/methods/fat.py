@@ -35,7 +35,8 @@ class FAT(Base):
 
     def attack(self, step: Step) -> Attack:
         scheduled = (step.progress >= 50 / 120) + (step.progress >= 90 / 120)
-        tau, mistakes = scheduled if self.tau is None else self.tau, torch.zeros_like(step.labels)
+        tau = scheduled if self.tau is None else self.tau
+        mistakes = torch.zeros_like(step.labels)
 
         def within_allowance(_: int, output: Output) -> Tensor:
             return mistakes.add_(output.logits.argmax(1) != step.labels) <= tau

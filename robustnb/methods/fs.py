@@ -53,7 +53,8 @@ class FS(Base):
         return True
 
     def check(self, setup: Setup) -> None:
-        if self.smoothing >= (limit := 1 - 1 / setup.classes):
+        limit = 1 - 1 / setup.classes
+        if self.smoothing >= limit:
             raise InputError(
                 f"With {setup.classes} classes, fs_smoothing must be below {limit:.3g}, or the "
                 "true class would not have the largest target."

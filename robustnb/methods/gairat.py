@@ -29,7 +29,8 @@ def gairat_weights(
     """Each sample's weight, with a mean of one. Whole-number counts give float64."""
     if steps < 2:
         raise InputError("GAIRAT needs an attack of at least 2 steps.")
-    kappa, half = kappa if kappa.is_floating_point() else kappa.double(), steps // 2
+    kappa = kappa if kappa.is_floating_point() else kappa.double()
+    half = steps // 2
     if weighting == "discrete":
         log_weights = (steps + 1 - kappa).log()
     else:

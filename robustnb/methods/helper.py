@@ -27,7 +27,8 @@ def _cifar_resnet18(channels: int, outputs: int, late_stride: bool) -> nn.Module
 
 def helper_network(name: str, setup: Setup, outputs: int) -> Classifier:
     """A new network for the run's images, on its device and in its precision."""
-    images, main = setup.train.images, setup.network
+    images = setup.train.images
+    main = setup.network
     if name in ("resnet18-cifar", "resnet18-lbgat"):
         model = _cifar_resnet18(images.shape[1], outputs, late_stride=name.endswith("lbgat"))
     else:

@@ -94,7 +94,9 @@ class Step:
     @cached_property
     def targets(self) -> Tensor:
         """What a cross-entropy fits: `truth`, with any label smoothing spread over all classes."""
-        classes, smoothing, rows = self.setup.classes, self.setup.smoothing, self.mixed
+        classes = self.setup.classes
+        smoothing = self.setup.smoothing
+        rows = self.mixed
         if not smoothing:
             return self.truth
         if rows is None:
@@ -121,7 +123,8 @@ class Step:
         self, draw: Callable[[Tensor, torch.Generator], Tensor], like: Tensor | None = None
     ) -> Tensor:
         """`draw(like or clean, generator)`, which is the same for any number of processes."""
-        shards, like = self.setup.shards, self.clean if like is None else like
+        shards = self.setup.shards
+        like = self.clean if like is None else like
         return shards.own(
             draw(like if shards.size == 1 else torch.cat([like] * shards.size), self.generator)
         )
@@ -132,8 +135,10 @@ class Step:
 
     def keep(self, rows: Tensor) -> None:
         """Drop all samples but `rows`."""
-        self.clean, self.adversarial = self.clean[rows], self.adversarial[rows]
-        self.labels, self.indices = self.labels[rows], self.indices[rows]
+        self.clean = self.clean[rows]
+        self.adversarial = self.adversarial[rows]
+        self.labels = self.labels[rows]
+        self.indices = self.indices[rows]
         self.mixed = None if self.mixed is None else self.mixed[rows]
         self.marks = {name: values[rows] for name, values in self.marks.items()}
 

@@ -50,7 +50,8 @@ def eps_for_each(
 ) -> None:
     """Give each sample its own epsilon, step size and step count. The start stays as it was."""
     attack.threat = replace(attack.threat, eps=per_sample(eps, attack.start))
-    attack.step_size, attack.steps = per_sample(step_size, attack.start), most_steps
+    attack.step_size = per_sample(step_size, attack.start)
+    attack.steps = most_steps
     attack.watchers.append(lambda done, _: done < steps)
 
 # %% ../../nbs/lib/methods/las.ipynb #ffd72689
@@ -92,17 +93,21 @@ class LAS(AddOn):
 
     def _choose(self, step: Step, attack: Attack) -> Tensor:
         """Draw each sample's settings into `attack`, and return their mean log-probability."""
-        menus, values, log_probabilities = self.variant.menus, [], []
+        menus = self.variant.menus
+        values = []
+        log_probabilities = []
         heads = self.strategy(step.clean).logits.split([len(menu) for menu in menus], 1)
         for menu, logits in zip(menus, heads, strict=True):
             uniform = step.random(lambda x, g: torch.empty_like(x).uniform_(generator=g), logits)
             drawn = (logits - (-uniform.log()).log()).argmax(1)  # the Gumbel trick
             values.append((menu.start + drawn).to(step.clean.dtype))
             log_probabilities.append(-F.cross_entropy(logits, drawn))
-        unit, tenths = float(step.setup.threat.eps) / 8, step.setup.steps
+        unit = float(step.setup.threat.eps) / 8
+        tenths = step.setup.steps
         steps, most = (values[2] * tenths / 10).ceil(), math.ceil(menus[2][-1] * tenths / 10)
         eps_for_each(attack, unit * values[0], unit * values[1] * 10 / tenths, steps, most)
-        step.marks["las_beta"], step.notes["las_eps"] = values[-1], unit * values[0].mean()
+        step.marks["las_beta"] = values[-1]
+        step.notes["las_eps"] = unit * values[0].mean()
         return torch.stack(log_probabilities).sum()
 
     def adjust_attack(self, step: Step, attack: Attack) -> None:
@@ -126,7 +131,8 @@ class LAS(AddOn):
     def before_step(self, step: Step) -> None:
         if step.number % self.every:
             return
-        trial, network = replace(step, marks={}, notes={}), step.setup.network
+        trial = replace(step, marks={}, notes={})
+        network = step.setup.network
         with frozen(network.model):
             attack = step.setup.base.attack(trial)
             log_probability = self._choose(trial, attack)
@@ -134,8 +140,10 @@ class LAS(AddOn):
             hardness = (self._own_loss if self.kind == "trades" else step.setup.base.loss)(
                 trial.fresh()
             )
-        (robust, clean), mean = self._after_one_step(trial), step.setup.shards.mean
-        variant, weights = self.variant, list(self.strategy.model.parameters())
+        (robust, clean) = self._after_one_step(trial)
+        mean = step.setup.shards.mean
+        variant = self.variant
+        weights = list(self.strategy.model.parameters())
         reward = (
             mean(hardness).clamp(max=variant.cap)
             + variant.robust_weight * mean(robust)
@@ -150,7 +158,8 @@ class LAS(AddOn):
 
     def _after_one_step(self, trial: Step) -> tuple[Tensor, Tensor]:
         """Robust and clean accuracy after a step on the trial's examples, which is then undone."""
-        setup, network = trial.setup, trial.setup.network
+        setup = trial.setup
+        network = trial.setup.network
         weights = [weight for weight in network.model.parameters() if weight.requires_grad]
         saved = [weight.detach().clone() for weight in weights]
         with buffers_kept(network.model):

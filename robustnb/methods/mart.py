@@ -26,8 +26,10 @@ def mart_loss(
     targets: Tensor | None = None,
 ) -> Tensor:
     """The MART loss of a batch. Its cross-entropy fits `targets`, if they are given."""
-    log_p, q = clean_logits.log_softmax(1), adv_logits.softmax(1)
-    p, rival = log_p.exp(), other_classes(q, labels).amax(1)
+    log_p = clean_logits.log_softmax(1)
+    q = adv_logits.softmax(1)
+    p = log_p.exp()
+    rival = other_classes(q, labels).amax(1)
     fit = F.cross_entropy(adv_logits, labels if targets is None else targets)
     boosted = fit - (1.0001 - rival + 1e-12).log().mean()
     divergence = (p * (log_p - (q + 1e-12).log())).sum(1)

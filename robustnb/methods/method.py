@@ -29,7 +29,8 @@ class Method:
     """A base with its add-ons. A step has four stages: attack, select, loss and update."""
 
     def __init__(self, base: Base, addons: Sequence[AddOn] = ()) -> None:
-        self.base, self.addons = base, tuple(addons)
+        self.base = base
+        self.addons = tuple(addons)
         self.parts: tuple[Part, ...] = (base, *addons)
         self.names = tuple(part.name for part in self.parts)
 
@@ -117,5 +118,6 @@ def example_step(method: Method, progress: float = 1.0) -> Step:
         setup = replace(setup, numbered=16)
         for part in method.parts:
             part.prepare(setup)
-    rows, generator = torch.arange(16), make_generator("example")
+    rows = torch.arange(16)
+    generator = make_generator("example")
     return Step(setup, clean, labels, clean, rows, generator, progress=progress, lr=0.1)

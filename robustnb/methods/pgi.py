@@ -38,7 +38,8 @@ class PGI(Base):
         return True
 
     def check(self, setup: Setup) -> None:
-        size, device = 4 * setup.size * setup.train.images[0].numel(), setup.train.labels.device
+        size = 4 * setup.size * setup.train.images[0].numel()
+        device = setup.train.labels.device
         require_memory(size, "pgi's starts", "Use nuat or nfgsm, or a lower train_size.", device)
 
     def prepare(self, setup: Setup) -> None:
@@ -53,7 +54,8 @@ class PGI(Base):
         return per_sample(self.visits[step.indices] % self.period > 0, step.clean)
 
     def start(self, step: Step) -> Tensor:
-        threat, kept = step.setup.threat, self.starts[step.indices].to(step.clean)
+        threat = step.setup.threat
+        kept = self.starts[step.indices].to(step.clean)
         fresh = threat.eps * threat.direction(step.random(gaussian))
         step.marks["start"] = step.clean + kept.where(self._going_on(step), fresh)
         return step.marks["start"]
@@ -62,9 +64,13 @@ class PGI(Base):
         return lambda output: smoothed_cross_entropy(output.logits, step.labels, self.smoothing)
 
     def attack(self, step: Step) -> Attack:
-        attack, rows = super().attack(step), step.indices
-        earlier, going_on = self.momenta[rows].to(step.clean), self._going_on(step)
-        start, threat, visits = attack.start, attack.threat, self.visits[rows] + 1
+        attack = super().attack(step)
+        rows = step.indices
+        earlier = self.momenta[rows].to(step.clean)
+        going_on = self._going_on(step)
+        start = attack.start
+        threat = attack.threat
+        visits = self.visits[rows] + 1
 
         def remember(gradient: Tensor) -> None:
             momentum = 0.3 * earlier * going_on + gradient / gradient.abs().sum().clamp_min(1e-30)
@@ -72,11 +78,13 @@ class PGI(Base):
                 start + attack.step_size * threat.direction(momentum)
             )
             self.starts[rows] = (ahead - step.clean).bfloat16()
-            self.momenta[rows], self.visits[rows] = momentum.bfloat16(), visits
+            self.momenta[rows] = momentum.bfloat16()
+            self.visits[rows] = visits
 
         attack.on_gradient = None if step.trial else remember
         return attack
 
     def loss(self, step: Step) -> Tensor:
-        at_start, logits = step.setup.network(step.marks["start"]).logits, step.output.logits
+        at_start = step.setup.network(step.marks["start"]).logits
+        logits = step.output.logits
         return self.objective(step)(step.output) + self.lambda_ * F.mse_loss(logits, at_start)

@@ -18,7 +18,8 @@ from ..runtime.options import option
 # %% ../../nbs/lib/methods/scr.ipynb #eef0f04d
 def scr_loss(clean: Tensor, adversarial: Tensor, labels: Tensor) -> Tensor:
     """R, from clean and adversarial features."""
-    shifts, same = adversarial - clean, (labels[:, None] == labels).to(clean.dtype)
+    shifts = adversarial - clean
+    same = (labels[:, None] == labels).to(clean.dtype)
     return (shifts - same @ shifts / same.sum(1, keepdim=True)).square().sum(1).mean()
 
 

@@ -62,23 +62,30 @@ class TART(AddOn):
             )
         if setup.mixes and self.tangent != "pca" and self.rule != "random":
             raise InputError("A mixed image has no tangent space of its own. With cutmix, use pca.")
-        if self.tangent != "exact":
-            images = setup.train.images
-            check_estimator(images, self.tangent, dim := self.dim or default_dim(images))
-            if self.rule != "random" and len(images) != setup.numbered:
-                if self.tangent != "pca":
-                    raise InputError(
-                        f"tart_tangent={self.tangent} fits a space for each of {setup.size:,} "
-                        "images, which must be in memory. Give Trainer all of them, in order, as "
-                        "sample=(images, labels); in a run, set stream=false or use pca."
-                    )
-                if len(images) <= dim:
-                    raise InputError(
-                        f"TART cannot fit {dim} directions to {len(images)} images. Give Trainer "
-                        "a few thousand as sample=(images, labels), or lower tart_dim."
-                    )
-        elif setup.tangents is None:
-            raise InputError("Only the toy data sets know their exact tangent spaces.")
+        if self.tangent == "exact":
+            if setup.tangents is None:
+                raise InputError("Only the toy data sets know their exact tangent spaces.")
+        else:
+            self._check_sample(setup)
+
+    def _check_sample(self, setup: Setup) -> None:
+        assert self.tangent != "exact", "which needs no sample"
+        images = setup.train.images
+        dim = self.dim or default_dim(images)
+        check_estimator(images, self.tangent, dim)
+        if self.rule == "random" or len(images) == setup.numbered:
+            return
+        if self.tangent != "pca":
+            raise InputError(
+                f"tart_tangent={self.tangent} fits a space for each of {setup.size:,} images, "
+                "which must be in memory. Give Trainer all of them, in order, as "
+                "sample=(images, labels); in a run, set stream=false or use pca."
+            )
+        if len(images) <= dim:
+            raise InputError(
+                f"TART cannot fit {dim} directions to {len(images)} images. Give Trainer a few "
+                "thousand as sample=(images, labels), or lower tart_dim."
+            )
 
     def prepare(self, setup: Setup) -> None:
         self.spaces: Spaces | None = None

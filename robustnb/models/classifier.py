@@ -163,7 +163,9 @@ class Classifier:
         try:
             yield
         finally:
-            self.model, self._levelled, self._replaying = model, False, False
+            self.model = model
+            self._levelled = False
+            self._replaying = False
 
     def has_gradient(self, example: Tensor) -> bool:
         """Whether the logits can be differentiated with respect to the images."""
@@ -227,7 +229,8 @@ class Classifier:
             logits = call(layers, batch, self.layout, self.classes)
         torch.clear_autocast_cache()
 
-        seen, self._features = self._features, []
+        seen = self._features
+        self._features = []
         if not seen:
             return Output.of(logits)
         return Output(logits, at_least_fp32(seen[0].flatten(1)[: len(batch)]))

@@ -26,7 +26,8 @@ from ..runtime.files import replacing, require_writable
 # %% ../../nbs/lib/models/export.ipynb #fd1504a4
 def _follow_the_input(graph: torch.fx.Graph) -> None:
     """Tracing fixes on the CPU each tensor that `forward` makes. Send it to the input's device."""
-    aten, images = torch.ops.aten, graph.find_nodes(op="placeholder")[-1]
+    aten = torch.ops.aten
+    images = graph.find_nodes(op="placeholder")[-1]
     for node in list(graph.nodes):
         if node.target is aten._assert_tensor_metadata.default:
             graph.erase_node(node)
@@ -36,7 +37,8 @@ def _follow_the_input(graph: torch.fx.Graph) -> None:
                     aten.new_empty.default, (images, [0]), {"dtype": node.meta["val"].dtype}
                 )
                 sent = graph.call_function(aten.type_as.default, (node, like))
-            like.meta["val"], sent.meta["val"] = node.meta["val"].new_empty(0), node.meta["val"]
+            like.meta["val"] = node.meta["val"].new_empty(0)
+            sent.meta["val"] = node.meta["val"]
             node.replace_all_uses_with(sent, partial(operator.is_not, sent))
 
 
@@ -45,7 +47,8 @@ def _program(model: nn.Module, shape: Sequence[int], classes: int) -> torch.expo
     for module in copy.modules():  # only buffers follow `.to(device)`
         for name in [name for name, value in vars(module).items() if isinstance(value, Tensor)]:
             module.register_buffer(name, vars(module).pop(name).detach())
-    example, shapes = torch.zeros(2, *shape), torch.export.ShapesCollection()
+    example = torch.zeros(2, *shape)
+    shapes = torch.export.ShapesCollection()
     shapes[example] = {0: torch.export.Dim.DYNAMIC}
     with frozen(copy):
         whole = copy if isinstance(copy(example), Tensor) else _LogitsOnly(copy, classes).eval()
@@ -61,7 +64,8 @@ def _program(model: nn.Module, shape: Sequence[int], classes: int) -> torch.expo
 class _LogitsOnly(nn.Module):
     def __init__(self, model: nn.Module, classes: int) -> None:
         super().__init__()
-        self.model, self.classes = model, classes
+        self.model = model
+        self.classes = classes
 
     def forward(self, images: Tensor) -> Any:
         return unpacked(self.model(images), self.classes)

@@ -36,7 +36,8 @@ def _copied(module: Any, forwards: Mapping[nn.Module, Callable[[Tensor], Tensor]
 
 def _readers(output: Tensor) -> Counter[Any]:
     """How many operations read each node of the graph behind `output`."""
-    counts, waiting = Counter[Any](), [output.grad_fn]
+    counts = Counter[Any]()
+    waiting = [output.grad_fn]
     while waiting:
         node = waiting.pop()
         for source, _ in node.next_functions if node else ():

@@ -71,13 +71,15 @@ class _Replay(torch.autograd.Function):
         recording.images.detach().copy_(images)
         recording.there.replay()
         recording.replays += 1
-        context.recording, context.number = recording, recording.replays
+        context.recording = recording
+        context.number = recording.replays
         context.save_for_backward(images)
         return tuple(output.clone() for output in recording.outputs)
 
     @staticmethod
     def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, None]:
-        recording, again = context.recording, torch.is_grad_enabled()
+        recording = context.recording
+        again = torch.is_grad_enabled()
         if again or context.number != recording.replays:
             (images,) = context.saved_tensors
             with torch.enable_grad():

@@ -20,9 +20,11 @@ from torch import Tensor, nn
 # %% ../../nbs/lib/models/int8.ipynb #03ef5138
 class _Kernel:
     def __init__(self, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any) -> None:
-        self.weight, self.bias = weight.detach().float(), None if bias is None else bias.float()
+        self.weight = weight.detach().float()
+        self.bias = None if bias is None else bias.float()
         self.dtype = torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float32
-        self.shape, self.scale = ([*stride], [*padding], [1, 1], 1), 0.0
+        self.shape = ([*stride], [*padding], [1, 1], 1)
+        self.scale = 0.0
 
     def _calibrate(self, batch: Tensor) -> None:
         least, most = batch.permute(0, 2, 3, 1).aminmax()  # in memory's order, or it would copy
@@ -58,7 +60,8 @@ class _Kernel:
 class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, batch: Tensor, there: Any, back: Any) -> Any:
-        context.back, context.shape = back, batch.shape
+        context.back = back
+        context.shape = batch.shape
         return there(batch)
 
     @staticmethod
@@ -116,6 +119,7 @@ def levelled(forward: Callable[[Tensor], Sequence[Tensor]], images: Tensor) -> S
 
     images = images.view_as(images)
     images.register_hook(lambda slope: slope * lengths.view(-1, *[1] * (slope.ndim - 1)))
-    joined = torch.cat([*(outputs := forward(images))], 1)
+    outputs = forward(images)
+    joined = torch.cat([*outputs], 1)
     joined.register_hook(level)
     return [*joined.split([output.shape[1] for output in outputs], 1)]

@@ -53,7 +53,8 @@ def small(shape: Sequence[int], classes: int, base: int = 64, blocks: int = 0) -
         convolution = nn.Conv2d(channels, width, kernel, stride, padding=1, bias=False)
         kind = Residual if blocks and (channels, stride) == (width, 1) else nn.Sequential
         layers.append(kind(convolution, nn.BatchNorm2d(width), nn.SiLU()))
-        channels, sides = width, [(side + 2 - kernel) // stride + 1 for side in sides]
+        channels = width
+        sides = [(side + 2 - kernel) // stride + 1 for side in sides]
     if max(sides) > 4:
         sides = [min(side, 4) for side in sides]
         layers.append(nn.AdaptiveAvgPool2d((sides[0], sides[1])))
@@ -73,7 +74,8 @@ def mlp(shape: Sequence[int], classes: int, widths: Sequence[int] = (128, 128)) 
 # %% ../../nbs/lib/models/networks.ipynb #0cbdf248
 def vgg16(shape: Sequence[int], classes: int) -> nn.Sequential:
     """VGG-16, with 512 features."""
-    channels, stages = shape[0], []
+    channels = shape[0]
+    stages = []
     for width, depth in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
         stage: list[nn.Module] = []
         for _ in range(depth):
@@ -97,7 +99,8 @@ class Block(nn.Module):
             act(inplace=True),
             nn.Conv2d(after, after, 3, padding=1, bias=False),
         )
-        reshapes, self.raw_skip = stride != 1 or before != after, raw_skip
+        reshapes = stride != 1 or before != after
+        self.raw_skip = raw_skip
         self.skip = nn.Conv2d(before, after, 1, stride, bias=False) if reshapes else None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -133,7 +136,8 @@ def preactresnet18(shape: Sequence[int], classes: int, act: Any = nn.ReLU) -> nn
 
 def preactresnet18_tiny(shape: Sequence[int], classes: int) -> nn.Sequential:
     """LAS-AT's PreActResNet-18 for Tiny-ImageNet, with 2,048 features."""
-    layers, pool = trunk(shape[0], *RESNET18), nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten())
+    layers = trunk(shape[0], *RESNET18)
+    pool = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten())
     return nn.Sequential(*layers, pool, nn.Linear(2048, classes))
 
 # %% ../../nbs/lib/models/networks.ipynb #bfcb6f2d
@@ -146,11 +150,13 @@ def wide_resnet(
             f"There is no wrn-{depth}-{width}: the depth is 6n + 4 or 6n + 2 (such as 16, 28, 32 "
             "or 34), and the width is at least 1."
         )
-    widths, blocks = (16 * width, 32 * width, 64 * width), (depth - 2) // 6
+    widths = (16 * width, 32 * width, 64 * width)
+    blocks = (depth - 2) // 6
     size = 4 * 18 * blocks * sum(w * w for w in widths)
     require_memory(size, f"The weights of wrn-{depth}-{width}", "Choose a smaller network.")
     layers = trunk(shape[0], 16, widths, blocks, partial(Block, act=act))
-    network = nn.Sequential(*layers, _pool(64 * width, act), head := nn.Linear(64 * width, classes))
+    head = nn.Linear(64 * width, classes)
+    network = nn.Sequential(*layers, _pool(64 * width, act), head)
     for layer in network.modules():
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight, mode="fan_out")

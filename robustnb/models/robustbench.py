@@ -32,7 +32,8 @@ def _deepmind(shape: Sequence[int], classes: int, depth: int, width: int) -> nn.
 class _PostActivation(Block):
     def __init__(self, before: int, after: int, stride: int) -> None:
         super().__init__(before, after, stride)
-        self.activate, skip = nn.Sequential(nn.ReLU()), self.skip
+        self.activate = nn.Sequential(nn.ReLU())
+        skip = self.skip
         self.branch.append(nn.BatchNorm2d(after))
         self.skip: Any = nn.Sequential(*([skip, nn.BatchNorm2d(after)] if skip else []))
 
@@ -92,7 +93,8 @@ _NAMES = {
 
 def their_key(family: str, key: str) -> str:
     """What RobustBench calls the tensor that our network of `family` has under `key`."""
-    (block, inside, outside), (layer, _, tensor) = _NAMES[family], key.rpartition(".")
+    (block, inside, outside) = _NAMES[family]
+    (layer, _, tensor) = key.rpartition(".")
     if layer in outside:
         return f"{outside[layer]}.{tensor}"
     group, place, part = layer.split(".", 2)
@@ -115,7 +117,8 @@ def family_of(tensors: Mapping[str, Tensor]) -> str | None:
         ("wrn", r"block3\.layer\.\d+\.conv2"),
         ("dm-wrn", r"2\.block\.\d+\.conv_1"),
     ):
-        if found := re.findall(rf"(?m)^.*{last}\.weight$", keys):
+        found = re.findall(rf"(?m)^.*{last}\.weight$", keys)
+        if found:
             return f"robustbench/{family}-{6 * len(found) + 4}-{len(tensors[found[0]]) // 64}"
     if "layer4.1.bn2" in keys and "layer3.2." not in keys and "layer4.0.shortcut.0" in keys:
         return "robustbench/" + ("resnet18" if "shortcut.1" in keys else "preactresnet18")

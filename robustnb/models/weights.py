@@ -34,7 +34,8 @@ def _state_dicts(content: Any, path: str = "") -> dict[str, Mapping[str, Tensor]
 
 def weights_file(path: str | Path) -> tuple[Path, str]:
     """The file that `weights` names, and any key after its `#`."""
-    file, key = Path(path).expanduser(), ""
+    file = Path(path).expanduser()
+    key = ""
     if not file.exists() and "#" in file.name:
         name, _, key = file.name.rpartition("#")
         file = file.with_name(name)
@@ -99,7 +100,8 @@ def matched(model: nn.Module, weights: Mapping[str, Tensor], alias: Any = str) -
         _bare(k): v for k, v in weights.items() if "sub_block1." not in k and k != "n_averaged"
     }
     given |= {_bare(k): v for k, v in weights.items() if _bare(k) in names}
-    extra, lacking = _prefixes(given, names)[0], _prefixes(names, given)[0]
+    extra = _prefixes(given, names)[0]
+    lacking = _prefixes(names, given)[0]
     return {names.get(lacking + key.removeprefix(extra), key): v for key, v in given.items()}
 
 
@@ -130,7 +132,8 @@ def load_checkpoint(
     head: str | None = None,
 ) -> None:
     """Load all of `weights`, or none. A `head` with another number of outputs stays as it is."""
-    own, given = model.state_dict(), matched(model, weights, alias)
+    own = model.state_dict()
+    given = matched(model, weights, alias)
     given = {key: own[key] for key in own if key.endswith("num_batches_tracked")} | given
 
     kernel = f"{head}.weight"

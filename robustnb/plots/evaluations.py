@@ -57,7 +57,8 @@ def plot_accuracy(models: Models) -> Figure:
 def plot_curves(models: Models) -> Figure:
     """Worst-case accuracy against epsilon. The dotted line is at the table's epsilon."""
     curves = {done.label: done.result.curve for done in models if done.result.curve is not None}
-    threat, epsilons = models[0].threat, next(iter(curves.values())).index
+    threat = models[0].threat
+    epsilons = next(iter(curves.values())).index
     ticks = [eps_text(eps) for eps in epsilons]
     in_levels = all(re.fullmatch(r"0|\d+/255", tick) for tick in ticks)
 

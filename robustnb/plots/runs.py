@@ -39,7 +39,8 @@ from ..samples import Samples, as_floats
 # %% ../../nbs/lib/plots/runs.ipynb #b203cc3f
 def plot_training(run: Run) -> Figure:
     """Loss, accuracy and learning rate by epoch."""
-    history, method = run.history, run.settings.method
+    history = run.history
+    method = run.settings.method
     with panels(3) as (figure, (loss, accuracy, rate)):
         over_epochs(loss, history.epoch, history.base_loss, **looks([method])[method])
         loss.set(ylabel="training loss of the base", title=literal(method))
@@ -74,7 +75,8 @@ def plot_notes(run: Run, columns: dict[str, str]) -> Figure:
 # %% ../../nbs/lib/plots/runs.ipynb #3275fe47
 def plot_sd_terms(run: Run) -> Figure:
     """SD's two terms as they enter Eq. 10, as means over each epoch's batches."""
-    history, gamma = run.history, run.record["settings"]["sd_gamma"]
+    history = run.history
+    gamma = run.record["settings"]["sd_gamma"]
     terms = {"span, which SD raises": (1 - gamma) * history.sd_span}
     terms["shrink, which SD lowers"] = gamma * history.sd_shrink
     with panels(1, size=(5, 2.8)) as (figure, (axes,)):
@@ -130,8 +132,10 @@ def plot_examples(run: Run) -> Figure:
 @torch.no_grad()
 def plot_tangents(run: Run) -> Figure:
     """Some tangent directions, from the run's own estimator."""
-    options, images = run.record["settings"], run.trained_on().images
-    dim, shown = options["tart_dim"] or default_dim(images), as_floats(run.data().test_images[:3])
+    options = run.record["settings"]
+    images = run.trained_on().images
+    dim = options["tart_dim"] or default_dim(images)
+    shown = as_floats(run.data().test_images[:3])
     if options["tart_tangent"] == "pca":
         picked = torch.logspace(0, math.log2(dim), 8, base=2).round().long().unique()
         with seeded("pca"):

@@ -156,7 +156,8 @@ def _latex_page(models: Models, figures: list[str]) -> str:
 
 
 def _markdown_page(found: Evaluations, figures: list[str], hardware: str) -> str:
-    models, captions = found.models, _captions(found.models)
+    models = found.models
+    captions = _captions(found.models)
     labels = ", ".join(done.label for done in models)
     seeds = ", ".join(dict.fromkeys(str(done.result.settings["seed"]) for done in models))
     records = ", ".join(f"[{name}.json]({name}.json)" for name in numbered("evaluation", models))
@@ -178,7 +179,8 @@ def _markdown_page(found: Evaluations, figures: list[str], hardware: str) -> str
 
 def write_section(found: Evaluations, folder: str | Path) -> Path:
     """Write the tables, the figures and both pages. Returns the Markdown page."""
-    models, used = found.models, machine(pick_device(found.device))
+    models = found.models
+    used = machine(pick_device(found.device))
     figures = evaluation_figures(models)
     files = png_files(figures) | pdf_files(figures)
     files |= {f"{name}.csv": csv_file(table) for name, table in _csv_tables(models).items()}

@@ -34,7 +34,8 @@ def literal(text: str) -> str:
 
 def looks(names: Iterable[str], **changes: Any) -> dict[str, dict[str, Any]]:
     """The colour, marker, dashes and label of each method, run or line, with any `changes`."""
-    names, colours = list(dict.fromkeys(names)), (BLACK, BLUE, ORANGE, GREEN, PINK, SKY, RED, GREY)
+    names = list(dict.fromkeys(names))
+    colours = (BLACK, BLUE, ORANGE, GREEN, PINK, SKY, RED, GREY)
     free = (n for n in itertools.count(1) if n >= len(_USUAL) or _USUAL[n] not in names)
     found = {}
     for name in names:
@@ -93,7 +94,7 @@ def image_rows(rows: Mapping[str, Tensor], titles: Mapping[str, Sequence[str]] =
                 axes[row * count :], images, chain(titles.get(name, ()), repeat("")), strict=False
             ):
                 pixels = image.permute(1, 2, 0) if len(image) == 3 else image.mean(0)
-                panel.imshow(pixels.detach().clamp(0, 1), cmap="gray", vmin=0, vmax=1)
+                panel.imshow(pixels.detach().clamp(0, 1).numpy(), cmap="gray", vmin=0, vmax=1)
                 panel.set_title(literal(title))
     return figure
 

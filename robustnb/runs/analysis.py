@@ -47,7 +47,8 @@ class FeatureAnalysis:
 
     def components(self, tangent: str = "pca") -> Tensor:
         """The tangential component of each test perturbation, by `pca` or `autoencoder`."""
-        options, rows = self.run.record["settings"], torch.arange(len(self.test_images))
+        options = self.run.record["settings"]
+        rows = torch.arange(len(self.test_images))
         dim = options.get("tart_dim") or default_dim(self.trained_on)
         if choose(tangent, ["pca", "autoencoder"], "tangent") == "pca":
             return estimate_spaces(self.trained_on, "pca", dim, 0, None).component(
@@ -61,8 +62,10 @@ class FeatureAnalysis:
 
 def analyse(run: Run, count: int = 1000, checkpoint: str = "best") -> FeatureAnalysis:
     """Attack `count` training and `count` test images, or as many as the smaller set has."""
-    data, device = run.data(), pick_device()
-    used, cpu = run.trained_on(), torch.device("cpu")
+    data = run.data()
+    device = pick_device()
+    used = run.trained_on()
+    cpu = torch.device("cpu")
     count = min(count, len(used.labels), len(data.test_labels))
     samples: list[Samples] = [
         s.take(stratified_order(s.labels, make_generator("examine"), proportional=True)[:count]).to(

@@ -120,7 +120,8 @@ def _load_data(request: Request, read: Callable[..., Dataset]) -> Dataset:
     settings = request.settings
     source = settings.get("dataset", "digits") if request.dataset is None else request.dataset
     source = tuple(source) if isinstance(source, list) else source  # which `read` can remember
-    data_dir, options = settings.get("data_dir"), reading_in(settings)
+    data_dir = settings.get("data_dir")
+    options = reading_in(settings)
 
     data = (
         earlier_data(request.stored.record, source, data_dir, options) if request.stored else None
@@ -167,7 +168,8 @@ def _int8_pays(config: Config, device: torch.device) -> bool:
 
 def on_this_machine(config: Config) -> Config:
     """`config`, with what `auto` means here."""
-    device, step = pick_device(config.system.device), config.step
+    device = pick_device(config.system.device)
+    step = config.step
     attack_precision = step.attack_precision
     if attack_precision == "auto":
         attack_precision = "int8" if _int8_pays(config, device) else "same"
@@ -190,7 +192,8 @@ def _with_its_precisions(config: Config, record: Record) -> Config:
 
 
 def _precision_remarks(training: Training, record: Record) -> list[str]:
-    step, remarks = training.config.step, []
+    step = training.config.step
+    remarks = []
     if step.precision != record["settings"]["precision"]:
         remarks.append("This machine has no bf16, so any training that is left is in fp32.")
     if step.attack_precision == "int8" and not training.trainer.setup.int8:
@@ -220,7 +223,9 @@ def check_config(config: Config, data: Dataset) -> None:
 
 
 def _check_against_the_data(config: Config, data: Dataset) -> None:
-    shape, norm, augmentation = data.shape, config.step.norm, config.augmentation
+    shape = data.shape
+    norm = config.step.norm
+    augmentation = config.augmentation
     if data.bounded:
         for name in ("eps", "step_size", "eval_eps"):
             check_eps(name, config.flat()[name], norm)
@@ -236,7 +241,8 @@ def _check_against_the_data(config: Config, data: Dataset) -> None:
 
 # %% ../../nbs/lib/runs/build.ipynb #5eff38c4
 def _load_model(config: Config, request: Request, data: Dataset) -> nn.Module:
-    network, weights = config.network, config.network.weights
+    network = config.network
+    weights = config.network.weights
     if request.resume and request.stored and weights and not Path(weights).exists():
         checkpoint = request.stored.path / "last.safetensors"  # fit then loads the whole state
         weights = str(checkpoint) if checkpoint.exists() else weights

@@ -152,7 +152,8 @@ def _from_runs(given: Mapping[str, Any]) -> list[Subject]:
     each = {label: run.attack_settings(**typed) for label, run in runs.items()}
     first = _with_a_curve(next(iter(each.values())), given)
 
-    subjects, checkpoint = [], given.get("checkpoint", "best")
+    subjects = []
+    checkpoint = given.get("checkpoint", "best")
     for label, run in runs.items():
         if (each[label].eps, each[label].norm) != (first.eps, first.norm):
             raise InputError("These runs have different epsilons or norms. Give eps and norm.")
@@ -238,7 +239,8 @@ def _from_weights(given: Mapping[str, Any]) -> list[Subject]:
 class _Reordered(nn.Module):
     def __init__(self, model: nn.Module, order: list[int]) -> None:
         super().__init__()
-        self.model, self.order = model, order
+        self.model = model
+        self.order = order
 
     def forward(self, images: Tensor) -> Tensor:
         return logits_of(self.model, images, classes=len(self.order))[:, self.order]

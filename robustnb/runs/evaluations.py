@@ -76,7 +76,8 @@ def reading_of(run: Run, dataset: str) -> dict[str, Any]:
 
 
 def _other_data(run: Run, given: Mapping[str, Any]) -> Dataset:
-    own, classes = run.settings.data, run.record["data"]["classes"]
+    own = run.settings.data
+    classes = run.record["data"]["classes"]
     dataset = given.get("dataset", own.dataset)
     options = reading_of(run, dataset) | reading_in(given)
     data = load_dataset(

@@ -70,7 +70,9 @@ def fit(
     training: Training, folder: RunFolder, progress: Progress, callbacks: Sequence[Callback] = ()
 ) -> None:
     """Train from wherever the run in `folder` stands to its last epoch."""
-    trainer, group, seed = training.trainer, training.group, training.config.step.seed
+    trainer = training.trainer
+    group = training.group
+    seed = training.config.step.seed
 
     last_epoch, last_step = group.on_rank_zero(folder.restore)
     training.prepare()

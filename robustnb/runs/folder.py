@@ -107,7 +107,8 @@ def read_seen(path: Path, record: Record) -> Hashes:
     """The hashes of what it and its ancestors trained on. Empty if no file has them."""
     file = path / "trained_on.safetensors"
     try:
-        owner, hashes = checksum_and_owner(file)[1], read_tensors(file)["hashes"]
+        owner = checksum_and_owner(file)[1]
+        hashes = read_tensors(file)["hashes"]
     except InputError:
         return noted_in(path / "last.safetensors")
     ForeignFileError.check(file, owner, record)
@@ -187,7 +188,8 @@ class RunFolder:
 
     def record_code(self, step: int) -> None:
         """Note in config.json that the code is new from `step` on, if it is."""
-        stored, current = read_record(self.path), self.record["code"][-1]
+        stored = read_record(self.path)
+        current = self.record["code"][-1]
         if stored["code"] and stored["code"][-1]["hashes"] != current["hashes"]:
             stored["code"].append(current | {"from_step": step})
             write_json(self.path / "config.json", stored)
@@ -281,7 +283,8 @@ class RunFolder:
     def _write_copies(self, state: State) -> None:
         history = state["history"]
         weights = state["trainer"].get("averaged") or state["trainer"]["model"]
-        owner, note = self.record["id"], as_note(self.seen)
+        owner = self.record["id"]
+        note = as_note(self.seen)
         if history[-1]["best_epoch"] == len(history):
             write_tensors(self.path / "best.safetensors", weights, owner, note)
         write_tensors(self.path / "last.safetensors", weights, owner, note)

@@ -147,7 +147,8 @@ def changed_inputs(stored: Record, record: Record) -> list[str]:
     """Which of the data, the classes and the first weights are others."""
     names = [k for k, v in stored["fingerprints"].items() if record["fingerprints"].get(k) != v]
     changed = [f"the fingerprint of the {name} differs" for name in names[:1]]
-    theirs, ours = stored["data"]["classes"], record["data"]["classes"]
+    theirs = stored["data"]["classes"]
+    ours = record["data"]["classes"]
     if theirs != ours:
         changed.append(f"the classes are {theirs!s:.99} there and {ours!s:.99} here")
     return changed
@@ -157,6 +158,7 @@ def changed_code(stored: Record, record: Record) -> list[str]:
     """The files that have changed; if none has, the definitions and values."""
     if not stored["code"]:
         return []
-    theirs, ours = stored["code"][-1]["hashes"], record["code"][-1]["hashes"]
+    theirs = stored["code"][-1]["hashes"]
+    ours = record["code"][-1]["hashes"]
     changed = sorted(name for name in theirs | ours if theirs.get(name) != ours.get(name))
     return [name for name in changed if name.endswith(".py")] or changed

@@ -108,7 +108,8 @@ class Progress:
 
     def after_epoch(self, row: Row) -> None:
         """Say the epoch's line, and warn of a failure once."""
-        now, epochs = time.monotonic(), self.training.config.optimisation.epochs
+        now = time.monotonic()
+        epochs = self.training.config.optimisation.epochs
         pace = (now - self._began) / (row["epoch"] - self._first_epoch)
         if self.turn is None or now - self._said_at > 300:
             self._said_at = now
@@ -123,7 +124,8 @@ class Progress:
                 warnings.warn(warning, RuntimeWarning, stacklevel=2)
 
     def _expected_time(self, step_seconds: float, steps_done: int) -> str:
-        training, config = self.training, self.training.config
+        training = self.training
+        config = self.training.config
         one_pass = step_seconds / training.loader.batch_size / (2 * config.step.steps + 3)
         validation = 44 * len(training.validation.labels) * one_pass
         step_seconds += validation / len(training.loader)

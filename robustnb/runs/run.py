@@ -140,7 +140,8 @@ class Run:
         self._require(f"{which}.safetensors")
         file = checkpoint_file(self.path, self.record, which)
 
-        network, data = self.settings.network, self.record["data"]
+        network = self.settings.network
+        data = self.record["data"]
         kind = model_kind(network.model)
         if kind == "object" and self.architecture is None:
             raise InputError(
@@ -165,7 +166,8 @@ class Run:
     def read(self, dataset: Any, data_dir: str | Path | None = None) -> Dataset:
         """Any data set, read and split as the run read its own."""
         own = self.settings
-        data_dir, options = data_dir or own.data.data_dir, dict(own.preprocessing)
+        data_dir = data_dir or own.data.data_dir
+        options = dict(own.preprocessing)
         data = earlier_data(self.record, dataset, data_dir, options)
         if data is None and isinstance(dataset, Dataset):
             return with_splits_apart(dataset)
@@ -173,7 +175,8 @@ class Run:
 
     def data_as_read(self, data_dir: str | Path | None = None) -> Dataset:
         """The run's data set, checked against its fingerprint."""
-        name, classes = self.settings.data.dataset, self.record["data"]["classes"]
+        name = self.settings.data.dataset
+        classes = self.record["data"]["classes"]
         if self.known_data is None and not is_loadable(name):
             raise InputError("This run trained on a Dataset. Use load_run(path, dataset=that_one).")
 
@@ -195,7 +198,8 @@ class Run:
         stored = read_seen(self.path, self.record)
         if len(stored):
             return stored
-        data, config = self.data_as_read(), self.settings
+        data = self.data_as_read()
+        config = self.settings
         if config.data.extra_data and not Path(config.data.extra_data).exists():
             _warn_of_unknown_images(self.path, f"{config.data.extra_data} is gone.")
             config = config.changed(extra_data=None)
@@ -206,7 +210,8 @@ class Run:
 
     def trained_on(self) -> Samples:
         """The training images that were not held out."""
-        own, barred = self.settings.data, self.seen if self.record["data"]["keep_apart"] else ()
+        own = self.settings.data
+        barred = self.seen if self.record["data"]["keep_apart"] else ()
         return split(
             self.data_as_read(), own.train_size, own.val_size, own.split_seed, barred
         ).train
@@ -298,7 +303,8 @@ class Run:
             note = as_note(seen_by(self))
             if not note:
                 log("These weights do not say which images they were trained on.")
-        shape, classes = self.record["data"]["shape"], len(self.record["data"]["classes"])
+        shape = self.record["data"]["shape"]
+        classes = len(self.record["data"]["classes"])
         overwrite = is_on("overwrite", overwrite)
         return export(model, shape, path, weights, self.name, overwrite, note, classes)
 

@@ -42,7 +42,8 @@ def select(data: Dataset, config: Config, inherited: Hashes, keep_apart: bool = 
     if extra and keep_apart:
         held = union(data.rows_in("test").hash, parts.validation_hashes)
         extra = extra.without(data.index.hash[related_to(data.index, held)])
-        copies, count = len(extra.labels) - len(extra), len(extra.labels)
+        copies = len(extra.labels) - len(extra)
+        count = len(extra.labels)
         if copies == count:
             raise InputError(f"{own.extra_data} has only test and validation images.")
         if copies:

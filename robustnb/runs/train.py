@@ -72,7 +72,8 @@ def resume(run: Run, callbacks: Callbacks, parameters: Mapping[str, Any]) -> Run
 # %% ../../nbs/lib/runs/train.ipynb #328b6903
 def run_job(job: Job, callbacks: Callbacks = (), turn: Turn | None = None) -> Run:
     """Do whatever is left of a run. One that has its `turn` in a study says less."""
-    folder, group = replace(job.folder, seen=job.seen), job.training.group
+    folder = replace(job.folder, seen=job.seen)
+    group = job.training.group
     if turn is None:
         log(f"{opening_text(folder.record, job.training)}\nRun folder: {folder.path}")
     for remark in job.remarks:
@@ -103,7 +104,8 @@ def run_job(job: Job, callbacks: Callbacks = (), turn: Turn | None = None) -> Ru
 def _train_and_evaluate(
     job: Job, folder: RunFolder, callbacks: Callbacks, turn: Turn | None
 ) -> None:
-    training, group = job.training, job.training.group
+    training = job.training
+    group = job.training.group
     config = training.config
     run = Run(folder.path, folder.record, job.architecture, job.data, trust_code=True)
     run.label = turn.label if turn else None
@@ -145,7 +147,8 @@ def _told_of(run: Run, callback: Callable[..., object]) -> Callback:
 
 # %% ../../nbs/lib/runs/train.ipynb #dd2b9ebb
 def _list_the_parameters(function: Any) -> None:
-    signature, parameters = inspect.signature(function), all_parameters()
+    signature = inspect.signature(function)
+    parameters = all_parameters()
     keywords = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in parameters
     ]

@@ -75,14 +75,16 @@ def _evaluated(training: Training, samples: Samples, attacks: str) -> Evaluation
 
 
 def _geometry(training: Training, samples: Samples, prefix: str) -> dict[str, float]:
-    on_device, size = samples.to(training.device), attack_batch_size(training.config)
+    on_device = samples.to(training.device)
+    size = attack_batch_size(training.config)
     figures = snapshot(training.own_classifier(), on_device, _threat(training), 10, size).geometry()
     return {f"{prefix}_{name}": value for name, value in figures.items()}
 
 
 def validate(training: Training) -> dict[str, float]:
     """The history's columns for the model as it stands. It changes nothing."""
-    train, held_out = training.trainer.setup.train, training.validation
+    train = training.trainer.setup.train
+    held_out = training.validation
     order = stratified_order(train.labels.cpu(), make_generator("monitor"), proportional=True)
     sample = train.take(order[: len(held_out.labels)].to(training.device))
 

@@ -231,8 +231,13 @@ class CodeHasher:
         if "environ" in names or "getenv" in names:
             read |= {f"${name}": os.environ[name] for name in names if name in os.environ}
 
-        waiting = [*read.values(), *_closure(function)]
-        waiting += _inner_imports(steps, scope.get("__package__"))
+        reached = [*read.values(), *_closure(function)]
+        reached += _inner_imports(steps, scope.get("__package__"))
+        return read | self._attributes_of_modules(reached, names)
+
+    def _attributes_of_modules(self, waiting: list[Any], names: list[str]) -> dict[str, Any]:
+        """What `names` stand for in the modules that are `waiting`, and in those that they hold."""
+        read = {}
         followed = set()
         while waiting:
             module = waiting.pop()

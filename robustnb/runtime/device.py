@@ -159,8 +159,10 @@ def true_fp32() -> Iterator[None]:
 @contextmanager
 def tuned_kernels() -> Iterator[None]:
     """A block in which cuDNN times its kernels, unless the caller wants determinism."""
-    cudnn, strict = torch.backends.cudnn, torch.are_deterministic_algorithms_enabled()
-    before, cudnn.benchmark = cudnn.benchmark, not (strict or cudnn.deterministic)
+    cudnn = torch.backends.cudnn
+    strict = torch.are_deterministic_algorithms_enabled()
+    before = cudnn.benchmark
+    cudnn.benchmark = not (strict or cudnn.deterministic)
     try:
         yield
     finally:
@@ -174,7 +176,8 @@ def _cgroup_room(
     for line in proc.read_text().splitlines() if proc.exists() else ():
         _, kind, name = line.split(":", 2)
         for group in (Path(name), *Path(name).parents) if kind in files else ():
-            folder, (limit, used) = root / kind / group.relative_to("/"), files[kind]
+            folder = root / kind / group.relative_to("/")
+            (limit, used) = files[kind]
             with suppress(OSError, ValueError, KeyError):  # not mounted here, or no limit
                 counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 yield int((folder / limit).read_text()) - int(counts[used])

@@ -26,7 +26,7 @@ def unknown(given: str, known: Iterable[str], what: str) -> InputError:
     nearest = get_close_matches(given.lower(), names, n=1)
     if nearest:
         return InputError(f"Unknown {what} {given!r}. Did you mean {nearest[0]!r}?")
-    listed = ", ".join(names[:100]) + ", ..." * (len(names) > 100)
+    listed = ", ".join([*names[:100], "..."] if len(names) > 100 else names)
     return InputError(f"Unknown {what} {given!r}. Choose from: {listed}.")
 
 

@@ -113,7 +113,8 @@ def parameters_of(owner: Any, prefix: str = "") -> dict[str, Parameter]:
     if issubclass(owner, BaseModel):
         return {name: _of_model(name, field) for name, field in owner.model_fields.items()}
 
-    kinds, parameters = get_type_hints(owner), {}
+    kinds = get_type_hints(owner)
+    parameters = {}
     for field in filter(lambda field: field.init, dataclasses.fields(owner)):
         limits = dict(field.metadata)
         help = limits.pop("description", "")

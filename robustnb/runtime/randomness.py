@@ -54,7 +54,8 @@ def set_random_state(state: Sequence[Any]) -> None:
 @contextmanager
 def seeded(*name: object) -> Iterator[None]:
     """Seed the global generators of PyTorch, NumPy and Python for the length of a block."""
-    before, seed = random_state(), seed_of(*name)
+    before = random_state()
+    seed = seed_of(*name)
     for generator in (torch.default_generator, *_accelerators()):
         generator.manual_seed(seed)
     np.random.seed(seed % 2**32)

@@ -246,7 +246,8 @@ def _report(asked: Mapping[str, Any], plan: StudyPlan | None) -> Report:
 
 def _entry(plan: StudyPlan, key: Key, failure: str | None, home: Path) -> dict[str, Any]:
     """One run in study.json."""
-    folder, run = plan.folders[key], None
+    folder = plan.folders[key]
+    run = None
     relative = Path(os.path.relpath(folder.path.resolve(), home.resolve()))
     entry = {"label": key[0], "seed": key[1], "folder": relative.as_posix()}
     with suppress(DamagedRunError):

@@ -36,7 +36,8 @@ def plot_tradeoff(
 ) -> Figure:
     """Clean against worst-case accuracy, from runs.csv. Lines join each curve, and each base."""
     groups = (100 * runs.set_index("label")[["clean", "worst"]]).groupby("label", sort=False)
-    means, stds = groups.mean(), groups.std()
+    means = groups.mean()
+    stds = groups.std()
     with panels(1, size=(6.4, 4.4)) as (figure, (axes,)):
         for number, labels in enumerate(curves):
             name = None if number else "a base at other epsilons"
@@ -65,7 +66,8 @@ def plot_tradeoff(
 def plot_differences(differences: pd.DataFrame) -> Figure:
     """The intervals in a table like `Study.differences()`, with a panel for each accuracy."""
     table = differences.assign(pair=differences.index + " minus " + differences.base)
-    pairs, groups = list(table.pair.unique()), table.groupby("accuracy", sort=False)
+    pairs = list(table.pair.unique())
+    groups = table.groupby("accuracy", sort=False)
     with panels(len(groups), size=(4, 1 + 0.24 * len(pairs))) as (figure, axes):
         for panel, (name, rows) in zip(axes, groups, strict=True):
             heights = rows.pair.map(pairs.index)
@@ -112,7 +114,8 @@ def study_figures(study: Study) -> dict[str, Figure]:
     if swept:
         return {f"sensitivity-{name}": plot_sensitivity(study, name) for name in swept}
 
-    figures, differences = {}, study.differences()
+    figures = {}
+    differences = study.differences()
     if "worst" in study.measures:
         bases = {pair.label: pair.base for pair in study.pairs() if pair.tested}
         figures["tradeoff"] = plot_tradeoff(study.runs, bases, study.curves().values())
@@ -155,7 +158,8 @@ def _on_test(study: Study) -> list[str]:
         *([FAST_NOTE] if "fast" in samples else []),
         markdown_table(study.summary()),
     ]
-    differences, above = study.differences(), study.against_curves()
+    differences = study.differences()
+    above = study.against_curves()
     if len(differences):
         sections += [
             "## Against the base",

@@ -71,7 +71,8 @@ class Study:
     @property
     def runs(self) -> pd.DataFrame:
         """runs.csv: a row a run, with the best checkpoint's accuracies and then the last one's."""
-        varying, rows = self.varying(), []
+        varying = self.varying()
+        rows = []
         for (label, seed), run in self.finished.items():
             results = run.results
             chosen = run.history.iloc[results["epoch"]["best"] - 1]
@@ -124,7 +125,8 @@ class Study:
     def pairs(self) -> Iterator[Pair]:
         """Each row that has a base, and a seed that both have finished."""
         for row in self.rows:
-            label, base = row["label"], self.baseline or row["base"]
+            label = row["label"]
+            base = self.baseline or row["base"]
             seeds = [
                 seed
                 for own, seed in self.finished
@@ -138,7 +140,8 @@ class Study:
 
     def differences(self) -> pd.DataFrame:
         """Each row minus its base, in points, on clean and worst-case accuracy."""
-        runs, rows = self.runs, []
+        runs = self.runs
+        rows = []
         for pair in filter(lambda pair: pair.tested, self.pairs()):
             ours, theirs = runs[runs.label == pair.label], runs[runs.label == pair.base]
             both = ours.merge(theirs, on="seed", suffixes=("", "_base"))
@@ -172,7 +175,9 @@ class Study:
 
     def against_curves(self) -> pd.DataFrame:
         """Each method's worst-case accuracy minus its base's at the same clean one, in points."""
-        runs, curves, rows = self.runs, self.curves(), []
+        runs = self.runs
+        curves = self.curves()
+        rows = []
         for pair in self.pairs():
             labels = curves.get(pair.base, [])
             if not pair.tested or not labels or pair.label in labels:

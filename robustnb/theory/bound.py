@@ -56,7 +56,8 @@ def bound(
     train: Snapshot, test: Snapshot, count: int, t: float, L: float, sigma: float = 0.05
 ) -> Bound:
     """Theorem 3.1 for a model trained on `count` images, at a confidence of 1 - `sigma`."""
-    K, both = train.clean.logits.shape[1], (train, test)
+    K = train.clean.logits.shape[1]
+    both = (train, test)
     losses = zip(test.losses(), train.losses(), strict=True)
     clean_gap, robust_gap = (abs(float(a.mean() - b.mean())) for a, b in losses)
     whole = (

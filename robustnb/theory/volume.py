@@ -20,14 +20,16 @@ from ..runtime.randomness import make_generator
 # %% ../../nbs/31_volume_theorem.ipynb #6e57f936
 def least_slack(trials: int, seed: int = 0) -> dict[str, float]:
     """Each inequality's smallest slack, in logarithms, over random batches of random shapes."""
-    generator, slacks = np.random.default_rng(seed), []
+    generator = np.random.default_rng(seed)
+    slacks = []
     for _ in range(trials):
         count, dim, classes = generator.integers(2, (25, 12, 6))
         z = unit_rows(torch.tensor(generator.normal(4 * generator.random(), 1, (count, dim))))
         labels = torch.arange(count) % classes
         sizes = labels.bincount().double()
         own = torch.stack([log_volume(z[labels == i]) for i in range(len(sizes))])
-        floor, ceiling = own - sizes.log1p(), sizes * math.log(2) - own
+        floor = own - sizes.log1p()
+        ceiling = sizes * math.log(2) - own
         slacks.append([own.sum() - log_volume(z), floor.min(), ceiling.min()])
     names = ("Fischer's inequality", "class volume at least 1 + N", "class volume at most 2^N")
     return dict(zip(names, torch.tensor(slacks).amin(0).tolist(), strict=True))
@@ -45,7 +47,8 @@ def descend(
     vectors = nn.Parameter(
         bunch + torch.randn(count, dim, generator=make_generator(seed, "vectors")).double()
     )
-    optimiser, path = torch.optim.Adam([vectors], eps=1e-16), [unit_rows(vectors.detach())]
+    optimiser = torch.optim.Adam([vectors], eps=1e-16)
+    path = [unit_rows(vectors.detach())]
     for step in range(steps):
         optimiser.param_groups[0]["lr"] = 0.1 * (1 - step / steps)
         optimiser.zero_grad()
@@ -57,7 +60,8 @@ def descend(
 
 def likeness(z: Tensor, labels: Tensor) -> tuple[float, float]:
     """The mean absolute cosine between different vectors of one class, and of two classes."""
-    cosines, same = (z @ z.T).abs(), labels[:, None] == labels
+    cosines = (z @ z.T).abs()
+    same = labels[:, None] == labels
     within = cosines[same & ~torch.eye(len(z), dtype=torch.bool)]
     return float(within.mean()), float(cosines[~same].mean())
 
@@ -76,7 +80,8 @@ def collapse(count: int = 8, seed: int = 0) -> Tensor:
 # %% ../../nbs/31_volume_theorem.ipynb #43d9f9bc
 def counterexample(clean_angle: float = 45) -> pd.DataFrame:
     """VDWS and the Gram difference as two adversarial classes open from 0 to 90 degrees."""
-    labels, rows = torch.arange(20) // 10, {}
+    labels = torch.arange(20) // 10
+    rows = {}
 
     def rays(degrees: float) -> Tensor:
         angles = math.radians(degrees) * labels.double()

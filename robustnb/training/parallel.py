@@ -22,7 +22,8 @@ from ..runtime.group import ALONE, Group
 class _Loss(nn.Module):
     def __init__(self, method: Method, weights: Sequence[nn.Parameter]) -> None:
         super().__init__()
-        self.method, self.weights = method, nn.ParameterList(weights)
+        self.method = method
+        self.weights = nn.ParameterList(weights)
 
     def forward(self, step: Step) -> Tensor:
         return self.method.loss(step)

@@ -178,8 +178,10 @@ class Trainer:
         self, sample: Samples, batch_size: int, group: Group = ALONE, classes: int = 2, **more: Any
     ) -> None:
         """Check that the model, the method and the images fit. `more` are fields of `Setup`."""
-        settings, device = self.settings, trainable(self.model)[0].device
-        sample, precision = sample.to(device), pick_precision(settings.precision, device)
+        settings = self.settings
+        device = trainable(self.model)[0].device
+        sample = sample.to(device)
+        precision = pick_precision(settings.precision, device)
         example = self._floats(sample.images[:2])
         network = Classifier(
             self.model,

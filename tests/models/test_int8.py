@@ -1,0 +1,79 @@
+"""An attack in eight bits must be as strong, and be chosen only where it pays."""
+
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import interrupted, tiny
+
+import robustnb as rn
+from robustnb.models.build import build_model
+from robustnb.models.classifier import Classifier
+from robustnb.models.int8 import has_int8
+from robustnb.runs.build import on_this_machine
+from robustnb.runs.presets import resolve
+
+needs_int8 = pytest.mark.skipif(not has_int8(), reason="needs a processor with VNNI")
+
+
+@needs_int8
+@pytest.mark.parametrize("name", ["small", "wrn-10-2", "torchvision.models:resnet18"])
+def test_int8_gives_each_image_its_own_gradient_however_small(name):
+    torch.manual_seed(0)
+    pixels, sizes = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8), torch.logspace(0, -9, 4)
+    network = Classifier(build_model(name, pixels, 10).eval().requires_grad_(False), pixels / 255)
+
+    def gradient():
+        logits, features = network(images := (pixels / 255).requires_grad_())
+        each = logits[:, 0] + features.mean(1)
+        return torch.autograd.grad(each @ sizes, images)[0].flatten(1) / sizes[:, None]
+
+    exact = gradient()
+    with network.folded(int8=True):
+        errors = (gradient() - exact).norm(dim=1) / exact.norm(dim=1)
+    assert errors.min() > 1e-3 and errors.max() < 0.5, "ReLUs flip, but rounding to zero gives 1"
+    assert torch.equal(gradient(), exact)
+
+
+def noted_loss(made, kind, loss, step):
+    made[kind] = step.adversarial, step.output.logits
+    return loss(step)
+
+
+@needs_int8
+@pytest.mark.parametrize("method", ["at", "at+sd"])
+def test_the_int8_attack_is_as_strong_and_the_update_is_not_quantised(method, trained, digits):
+    images, labels = digits.train_images[:256] / 255, digits.train_labels[:256]
+    made = {}
+    for kind in ("same", "int8"):
+        model = deepcopy(trained.model)
+        own = {"eps": 0.1, "steps": 7, "precision": "fp32", "attack_precision": kind}
+        trainer = rn.Trainer(model, method, torch.optim.SGD(model.parameters(), 0), **own)
+        trainer.method.base.loss = partial(noted_loss, made, kind, trainer.method.base.loss)
+        trainer.step(images, labels)
+    (exact, _), (rough, logits) = made["same"], made["int8"]
+    clean, *attacked = (F.cross_entropy(trained.model(x), labels) for x in (images, exact, rough))
+    assert attacked[1] - clean > 0.98 * (attacked[0] - clean) > 0 and not torch.equal(exact, rough)
+    torch.testing.assert_close(logits, model.train()(rough))
+
+
+def test_auto_quantises_only_long_attacks_on_resnets_without_bf16(monkeypatch, digits):
+    monkeypatch.setattr("robustnb.runs.build.has_int8", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    usual = {"method": "at+sd", "model": "preactresnet18", "steps": 7, "device": "cpu"}
+    assert on_this_machine(resolve(usual, digits)).attack_precision == "int8"
+    for other in ({"steps": 2}, {"model": "small"}, {"precision": "fp32"}, {"method": "trades"}):
+        assert on_this_machine(resolve(usual | other, digits)).attack_precision == "same"
+
+
+def test_a_run_whose_attack_auto_quantised_is_found_on_a_machine_without_int8(monkeypatch, capsys):
+    monkeypatch.setattr("robustnb.training.trainer.has_int8", lambda: False)  # a patch is code too
+    with monkeypatch.context() as patch:
+        patch.setattr("robustnb.runs.build._int8_pays", lambda *_: True)
+        interrupted(1)
+    capsys.readouterr()
+    assert tiny().settings.attack_precision == "int8" and len([*Path("runs").glob("digits*")]) == 1
+    assert "not quantised" in capsys.readouterr().out

@@ -1,0 +1,104 @@
+"""Which epoch is the best, and the failures that validation reveals."""
+
+from itertools import product
+
+import pytest
+import torch
+from helpers import (
+    interrupted,
+    same_weights,
+    tiny,
+    weights,
+)
+from scipy.stats import binomtest
+
+import robustnb as rn
+from robustnb.runs import fit, validation
+
+
+@pytest.mark.parametrize("ema", [None, 0.5])
+def test_an_epoch_that_is_clearly_more_robust_stays_the_best(ema):
+    given = {"model": "mlp", "epochs": 4, "train_size": 600, "val_size": 200, "lr": 0.1, "ema": ema}
+    given |= {"method": "at+wrecker", "schedule": "constant", "run_dir": "run"}
+
+    @rn.register
+    class Wrecker(rn.AddOn):
+        name = "wrecker"
+
+        def select(self, step):
+            if step.progress >= 0.75:
+                step.labels = 9 - step.labels
+
+    interrupted(3, **given)
+    epoch, leader = rn.load_run("run").history.best_epoch.iloc[-1], weights("run", "best")
+    run = tiny(**given)
+    assert run.results["epoch"] == {"best": epoch, "last": 4} and epoch < 4
+    torch.testing.assert_close(weights("run", "best"), leader, rtol=0, atol=0)
+    assert run.results["accuracy"]["last"]["clean"] < 0.5 < run.results["accuracy"]["best"]["clean"]
+
+
+def test_an_epoch_that_leads_by_luck_gives_way_to_the_last():
+    run = tiny(model="mlp", epochs=12, train_size=100, val_size=10, seed=1)
+    margin = run.history.val_margin
+    assert margin.max() > margin.iloc[-1] and run.results["epoch"]["best"] == 12
+    torch.testing.assert_close(weights(run.path, "best"), weights(run.path), rtol=0, atol=0)
+
+
+def test_the_sign_test_agrees_with_scipy():
+    for wins, losses in product(range(1, 120, 7), range(0, 90, 3)):
+        correct = torch.tensor([True] * wins + [False] * losses + [True, False])
+        rival = torch.cat([~correct[:-2], correct[-2:]])
+        p = binomtest(wins, wins + losses, alternative="greater").pvalue
+        assert validation.clearly_better(correct, rival) == (p < 0.025)
+
+
+def test_the_test_set_plays_no_part_in_training(digits):
+    other = rn.Dataset(
+        "digits", *digits.train, 255 - digits.test_images, digits.test_labels, digits.classes
+    )
+    one, two = (tiny(dataset=data) for data in (digits, other))
+    assert one.path != two.path and same_weights(one.path, two.path, "best")
+
+
+def test_a_collapse_is_reported():
+    with pytest.warns(RuntimeWarning, match="collapsed to one class.*lower lr"):
+        run = tiny(model="mlp", eps=0.9, steps=3, lr=0.5, epochs=4)
+    assert "collapsed" in run.results["warnings"][0]
+
+
+def test_one_validation_image_raises_no_warning(recwarn):
+    run = tiny(model="mlp", lr=1e-9, val_size=1, seed=1)
+    assert run.history.val_clean.max() == 0 and "collapsed" not in str(run.results["warnings"])
+    assert not [warning for warning in recwarn if warning.category is RuntimeWarning]
+
+
+def test_a_collapse_that_training_recovers_from_is_not_among_the_results(monkeypatch):
+    epochs = iter([(0.3, 0.5), (0.1, 1.0), (0.6, 0.2)])
+
+    def measure(_):
+        accuracy, top_share = next(epochs)
+        row = dict.fromkeys(("val_clean", "val_fgsm", "val_robust"), accuracy)
+        return row | {"val_top_share": top_share}
+
+    monkeypatch.setattr(fit, "validate", measure)
+    with pytest.warns(RuntimeWarning, match="collapsed"):
+        run = tiny(model="mlp", epochs=3, attacks="none")
+    assert run.results["warnings"] == []
+
+
+def test_catastrophic_overfitting_is_reported(monkeypatch):
+    """Stand in for it with a validation attack whose ten steps break what one step does not."""
+
+    def attack(network, clean, labels, threat, steps, *_):
+        return clean if steps == 1 else torch.zeros_like(clean)
+
+    monkeypatch.setattr("robustnb.evaluation.runner.AttackRunner._allowed", lambda _, x, __: x)
+    monkeypatch.setattr("robustnb.evaluation.runner.pgd_examples", attack)
+    with pytest.warns(RuntimeWarning, match="Catastrophic overfitting.*more steps"):
+        tiny(steps=1, train_size=600)
+
+
+def test_tracking_geometry_changes_no_weight():
+    plain, tracked = (tiny(method="at+sd", augment=True, track_geometry=on) for on in (False, True))
+    assert same_weights(plain.path, tracked.path) and "val_vdws" not in plain.history
+    assert tracked.history[["train_gram", "val_vdws", "val_effective_rank"]].gt(0).all(axis=None)
