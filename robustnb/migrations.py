@@ -50,10 +50,12 @@ def _require_known(content: Mapping[str, Any], latest: int, path: Path) -> None:
 def migrate_record(record: dict[str, Any], path: Path) -> dict[str, Any]:
     """The config.json of the run in `path`."""
     _require_known(record, RUN_FORMAT, path)
+    record["settings"].setdefault("eval_batch_size", None)
+    record["data"].setdefault("subset", "first")
     if record["format"] == RUN_FORMAT:
         return record
 
-    settings = {"attack_precision": "same", "eval_batch_size": None, **record["settings"]}
+    settings = {"attack_precision": "same", **record["settings"]}
     if record["format"] == 1:
         settings["stream"] = False  # its fingerprint is of every pixel
     if settings["dataset"].lower().endswith(".npz") and settings["stream"] == "auto":
@@ -66,7 +68,7 @@ def migrate_record(record: dict[str, Any], path: Path) -> dict[str, Any]:
     given = {name: settings[name] for name in typed if name not in ("device", "compile")}
     comparable = {k: v for k, v in record["fingerprints"].items() if not k.endswith("code")}
     changes = {"settings": settings, "given": given, "fingerprints": comparable}
-    changes["data"] = record["data"] | {"keep_apart": False, "subset": "first"}
+    changes["data"] = record["data"] | {"keep_apart": False}
     return record | changes | {"id": "", "code": [], "parts": {}, "warnings": [], "left_out": []}
 
 # %% ../nbs/lib/migrations.ipynb #1a1a4fa0
