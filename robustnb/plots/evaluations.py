@@ -98,7 +98,7 @@ def plot_classes(models: Models, most: int = 20) -> Figure:
                 accuracy = 100 * tables[label][column][weakest.index]
                 panel.plot(accuracy, np.arange(len(weakest)) + offset, **styles[label])
             panel.hlines(np.arange(len(weakest) - 1) + 0.5, 0, 100, "0.92", lw=0.8)
-            panel.set(xlabel=f"{printed_name(column).lower()} accuracy (%)", xlim=(0, 100))
+            panel.set(xlabel=f"{column.replace('worst', 'worst-case')} accuracy (%)", xlim=(0, 100))
             panel.set(ylim=(len(weakest) - 0.5, -0.5), yticks=[])
         names = [literal(f"{name[:24]} (n = {n:,.0f})") for name, n in weakest.images.items()]
         axes[0].set_yticks(range(len(weakest)), names)

@@ -14,7 +14,8 @@ from PIL import Image
 
 import robustnb as rn
 from robustnb.data.pictures import as_seen, open_picture
-from robustnb.plots.evaluations import write_evaluation
+from robustnb.plots.section import write_section
+from robustnb.runs.evaluate_models import evaluate_models
 
 RNG = np.random.default_rng(0)
 IMAGES, LABELS = RNG.integers(256, size=(30, 3, 6, 10), dtype=np.uint8), np.arange(30) % 3
@@ -56,6 +57,7 @@ def test_every_kind_of_picture_is_what_a_person_sees():
         assert np.array_equal(as_seen(open_picture(file)), seen), file
 
 
+@pytest.mark.filterwarnings("ignore:Passing over empty folders")
 def test_clutter_is_ignored():
     tidy = rn.load_dataset(tree("train/a", "train/b", "test/a", "test/b"))
     for junk in (
@@ -307,8 +309,8 @@ def test_five_channels_oblong_images_and_awkward_names():
     options = {"tart_tangent": "autoencoder", "tart_fit_steps": 5, "tart_dim": 4}
     run = tiny(dataset="odd.npz", method="at+sd+tart", train_size=None, val_size=6, **options)
     assert run.model(torch.rand(1, 5, 9, 14)).shape == (1, 3)
-    write_evaluation(evaluate_one(run_dir=run.path, attacks="fgsm"), "report")
-    assert "\n'=1+1," in Path("report/classes.csv").read_text()
+    write_section(evaluate_models(run_dir=run.path, attacks="fgsm"), "report")
+    assert ",'=1+1," in Path("report/classes.csv").read_text()
 
 
 def test_a_run_is_evaluated_on_other_images_by_class_name():

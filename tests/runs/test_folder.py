@@ -10,7 +10,6 @@ import torch
 from helpers import (
     TINY,
     contents,
-    evaluate_one,
     held_by_another,
     interrupted,
     same_weights,
@@ -19,8 +18,9 @@ from helpers import (
 
 import robustnb as rn
 from robustnb.__main__ import main
-from robustnb.plots.evaluations import write_evaluation
 from robustnb.plots.pages import write_run_report
+from robustnb.plots.section import write_section
+from robustnb.runs.evaluate_models import evaluate_models
 
 
 def test_the_folder_holds_what_is_documented(digits):
@@ -105,11 +105,11 @@ def test_a_warning_about_the_data_is_stored_with_the_figures(digits):
     images, labels = digits.train.take(slice(300))
     np.savez("d.npz", x_train=images, y_train=labels, x_test=images[:50], y_test=labels[:50])
     study = rn.compare("at", "0,1", dataset="d.npz", **TINY)
-    evaluated = evaluate_one(run_dir=study.finished["at", 0].path, attacks="none")
+    evaluated = evaluate_models(run_dir=study.finished["at", 0].path, attacks="none")
     run = rn.load_run(study.finished["at", 1].path)
     assert any("Left out 50 of 300 training images" in text for text in run.results["warnings"])
     pages = [study.path / "README.md", write_run_report(run, "run", {})]
-    for page in (*pages, write_evaluation(evaluated, "evaluation")):
+    for page in (*pages, write_section(evaluated, "evaluation")):
         assert page.read_text().count("Left out 50 of 300 training images") == 1
 
 

@@ -353,7 +353,7 @@ def test_a_lora_model_learns_as_it_does_in_a_plain_loop(digits):
     model = nn.Sequential(nn.Flatten(), Adapted(), nn.ReLU(), nn.Linear(16, 10)).double()
     plain = deepcopy(model)
     trainer = rn.Trainer(
-        model, "at", torch.optim.SGD(model.parameters(), 0.3), eps=0.05, steps=2, **FP32
+        model, "at", torch.optim.SGD(model.parameters(), 0.3), steps=2, **FP32
     )
     optimiser = torch.optim.SGD(plain.parameters(), 0.3)
     for number, rows in enumerate(torch.arange(1280).split(64)):
@@ -391,12 +391,12 @@ def test_reentrant_checkpointing_is_refused_with_the_remedy(digits):
 
 def test_in_fp16_a_confident_image_keeps_its_gradient():
     model = nn.Sequential(nn.Flatten(), nn.Linear(4, 2))
-    model[1].bias.data = torch.tensor([30.0, 0])
-    images, labels = torch.full((8, 1, 2, 2), 0.5), torch.zeros(8, dtype=torch.long)
-    expected = images + 0.1 * model[1].weight.diff(dim=0).sign().view(2, 2)
-    seen = []
+    model[1].weight.data = torch.tensor([[0.0, 0, 0, 0], [1, -1, 1, -1]])
+    model[1].bias.data = torch.tensor([0, -30.0])  # the other class's probability is 1e-13
+    images, seen = torch.full((8, 1, 2, 2), 0.5), []
     model.register_forward_pre_hook(lambda layer, x: seen.append(x[0]) if layer.training else None)
-    rn.Trainer(model, "at", sgd(model), eps=0.1, precision="fp16").step(images, labels)
+    expected = images + 0.1 * model[1].weight[1].detach().view(2, 2)
+    rn.Trainer(model, "at", sgd(model), eps=0.1, precision="fp16").step(images, [0] * 8)
     torch.testing.assert_close(seen[-1], expected)
 
 
