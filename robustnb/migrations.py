@@ -51,6 +51,7 @@ def migrate_record(record: dict[str, Any], path: Path) -> dict[str, Any]:
     """The config.json of the run in `path`."""
     _require_known(record, RUN_FORMAT, path)
     record["settings"].setdefault("eval_batch_size", None)
+    record["settings"].setdefault("balance_classes", False)
     record["data"].setdefault("subset", "first")
     if record["format"] == RUN_FORMAT:
         return record

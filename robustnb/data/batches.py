@@ -19,7 +19,7 @@ from .streamed import StreamedImages
 from ..runtime.device import to_device
 from ..runtime.group import ALONE, Group
 from ..runtime.randomness import make_generator
-from ..samples import Batch, CropFlip, Samples, as_floats
+from ..samples import Batch, CropFlip, Samples, as_floats, class_weights
 
 # %% ../../nbs/lib/data/batches.ipynb #7251ca35
 def cutmix(batch: Batch, classes: int, draws: Tensor, partners: Tensor) -> Batch:
@@ -56,6 +56,7 @@ class BatchLoader:
     mix_classes: int = 0  # the number of classes, for CutMix
     extra: Extra | None = None
     extra_fraction: float = 0.0
+    balanced: bool = False  # whether to draw each class equally often, with replacement
 
     def __len__(self) -> int:
         return len(self.samples.labels) // self.batch_size
@@ -64,7 +65,7 @@ class BatchLoader:
         """The batches of an epoch, from the `first`. Both are counted from 0."""
         labels = self.samples.labels
         generator = make_generator(self.seed, "batches", number, device=labels.device)
-        order = torch.randperm(len(labels), generator=generator, device=labels.device)
+        order = self._order(generator)
         own = ALONE.own if self.mix_classes else self.shards.own  # a partner may be in any shard
         pixels = self._pixels(order, own, number, first)
 
@@ -78,6 +79,12 @@ class BatchLoader:
             if self.mix_classes:
                 batch = self._mixed(batch, make_generator(self.seed, "cutmix", number, index))
             yield batch
+
+    def _order(self, generator: torch.Generator) -> Tensor:
+        labels = self.samples.labels
+        if self.balanced:
+            return class_weights(labels).multinomial(len(labels), True, generator=generator)
+        return torch.randperm(len(labels), generator=generator, device=labels.device)
 
     def _pixels(self, order: Tensor, own: Pick, epoch: int, first: int) -> Iterator[Tensor]:
         images = self.samples.images

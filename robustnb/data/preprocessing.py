@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from ..models.pretrained import processor_of
+from ..models.pretrained import Processor, processor_of
 from ..runtime.errors import InputError
 from ..runtime.options import Options, option, parameters_of
 
@@ -77,6 +77,14 @@ class Preprocessing(Options):
             raise InputError(f"crop={self.crop} needs an image_size.")
         return None if self.image_size is None else read_size(self.image_size)
 
+    def uses_processor(self) -> bool:
+        """Whether there is one, and the other settings are those that it stands in for."""
+        as_usual = (self.crop_fraction, self.interpolation) == (
+            1,
+            "bicubic",
+        ) and self.crop != "none"
+        return bool(self.processor and as_usual and processor_of(self.processor).size == self.size)
+
     def streams(self, count: int, shape: Sequence[int]) -> bool:
         """Whether so many images stay on disk. A random crop needs the originals every time."""
         large = count * math.prod(shape) > 2**30
@@ -97,8 +105,9 @@ class Preprocessing(Options):
                 torch.default_generator.manual_seed(seed)
                 box = RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3))
             return self._resized(_cut(image, *box), size)
-        if self.processor:
-            return _processed(self.processor, image, size)
+        has_8_bits = not isinstance(image, Tensor) or image.dtype == torch.uint8
+        if has_8_bits and self.uses_processor():
+            return _processed(processor_of(str(self.processor)), image)
         if self.crop == "none":
             return self._resized(image, size)
 
@@ -121,17 +130,12 @@ class Preprocessing(Options):
         return resized if image.ndim == 4 else resized[0]
 
 
-def _processed(name: str, image: Tensor | Image.Image, size: Size) -> Tensor:
-    processor = processor_of(name)
-    if processor.size != size:
-        raise InputError(f"The processor of {name} gives {processor.size}, and not image_size.")
+def _processed(processor: Processor, image: Tensor | Image.Image) -> Tensor:
     if isinstance(image, Image.Image):
         return processor.pixels(image)[: len(image.getbands())]
-    if image.dtype != torch.uint8:
-        raise InputError(f"The processor of {name} takes only 8-bit images. Set crop to none.")
     if image.ndim == 4:
-        return torch.stack([_processed(name, one, size) for one in image])
-    return _processed(name, Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy()), size)
+        return torch.stack([_processed(processor, one) for one in image])
+    return _processed(processor, Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy()))
 
 
 def _cut(image: Any, top: int, left: int, height: int, width: int) -> Any:

@@ -16,6 +16,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..samples import is_unbalanced
+
 # %% ../../nbs/lib/evaluation/result.ipynb #5dd1bac0
 def wilson_interval(successes: Tensor) -> tuple[float, float]:
     """The 95% interval for the mean of `successes`, which are bools or fractions."""
@@ -85,6 +87,11 @@ class Evaluation:
         """Fractions."""
         return {name: int(c.sum()) / len(c) / self.draws for name, c in self.correct.items()}
 
+    @property
+    def balanced(self) -> dict[str, float]:
+        """The mean over the classes, for each attack that saw the whole sample."""
+        return {str(name): float(column.mean()) for name, column in self.by_class().items()}
+
     def rows(self, name: str = "clean") -> Tensor:
         """Which of the images that were given an attack saw, in the order of `survived`."""
         return subset_rows(self.order, len(self.correct[name]), len(self.labels))
@@ -123,6 +130,8 @@ class Evaluation:
             "seconds": self.seconds,
             "warnings": self.warnings,
         }
+        if is_unbalanced(self.labels):
+            summary["balanced"] = self.balanced
         if self.curve is not None:
             summary["curve"] = [list(point) for point in self.curve.items()]
         if self.corruptions is not None:

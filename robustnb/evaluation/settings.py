@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..attacks.pgd import EPS_HELP, AnyNorm, check_eps
-from ..data.splits import stratified_order
+from ..data.splits import sampling_order
 from ..data.standard import usual_eps
 from .attacks import ATTACKS_HELP, SLOW, attack_names, definition
 from ..runtime.options import Options, Parameter, comma_list, option, parameters_of, read_all
@@ -85,7 +85,7 @@ class AttackSettings(Options):
         """The order of the images that every subset is a beginning of."""
         if self.subset == "first":
             return torch.arange(len(labels))
-        return stratified_order(labels, make_generator("evaluation subset"), proportional=True)
+        return sampling_order(labels, make_generator("evaluation subset"))
 
     def stages(self, names: list[str], classes: int) -> dict[str, Any]:
         """What each attack does."""

@@ -35,7 +35,7 @@ NEEDS_INDICES = (
 
 @dataclass(frozen=True)
 class Setup:
-    """What stays the same through a run."""
+    """What stays the same through a run, but for `threat` and `step_size` under `eps_warmup`."""
 
     network: Classifier
     train: Samples  # on the device, not augmented: all training images, or a fixed sample of them

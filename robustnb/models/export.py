@@ -6,6 +6,7 @@
 __all__ = ['export']
 
 # %% ../../nbs/lib/models/export.ipynb #4f631166
+import json
 import mmap
 import operator
 import zipfile
@@ -83,16 +84,19 @@ def _require_free(path: Path, mark: str) -> None:
     )
 
 
-def _save_weights(weights: Mapping[str, Tensor], file: Path, mark: str, note: str) -> None:
+def _save_weights(
+    weights: Mapping[str, Tensor], file: Path, mark: str, note: str, metadata: Mapping[str, str]
+) -> None:
     tensors = {key: tensor.contiguous().clone() for key, tensor in weights.items()}
     if file.suffix.lower() == ".safetensors":  # whose own writer ignores the umask
-        file.write_bytes(safetensors.torch.save(tensors, {"origin": f"{mark} {note}"}))
+        file.write_bytes(safetensors.torch.save(tensors, {**metadata, "origin": f"{mark} {note}"}))
         return
     torch.save(tensors, file)
     with zipfile.ZipFile(file, "a") as archive:
         archive.comment = mark.encode()
         folder = archive.namelist()[0].partition("/")[0]  # torch.load wants every entry in one
         archive.writestr(f"{folder}/{NOTE}", note)
+        archive.writestr(f"{folder}/metadata.json", json.dumps(metadata))
 
 
 def export(
@@ -101,9 +105,9 @@ def export(
     path: str | Path,
     weights: Mapping[str, Tensor] | None,
     owner: str,
+    metadata: Mapping[str, str],
     overwrite: bool = False,
     note: str = "",
-    classes: int = 2,
 ) -> Path:
     """Save `model`, which takes (C, H, W) images, or else the `weights` with their `note`."""
     path = Path(path).expanduser()
@@ -118,19 +122,22 @@ def export(
     if not overwrite:
         _require_free(path, mark)
 
+    classes = len(json.loads(metadata["classes"]))
     save: Callable[[Path], object]
     if weights:
-        save = partial(_save_weights, weights, mark=mark, note=note)
+        save = partial(_save_weights, weights, mark=mark, note=note, metadata=metadata)
     elif suffix == ".onnx":
         require_package("onnxscript", "ONNX")
         names: Any = {"input_names": ["images"], "output_names": ["logits"], "verbose": False}
         graph: Any = torch.onnx.export(_program(model, shape, classes), dynamo=True, **names)
         graph.model.doc_string = mark
+        graph.model.metadata_props.update(metadata)
         save = partial(graph.save, external_data=False)
     else:
         program = _program(model, shape, classes)
         _follow_the_input(program.graph)
-        save = partial(torch.export.save, program, extra_files={"origin": mark})
+        beside = {"origin": mark, "metadata.json": json.dumps(metadata)}
+        save = partial(torch.export.save, program, extra_files=beside)
     with replacing(path) as file:
         save(file)
     return path

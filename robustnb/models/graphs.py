@@ -6,6 +6,7 @@
 __all__ = ['T', 'Pass', 'can_be_graphed', 'Graphed']
 
 # %% ../../nbs/lib/models/graphs.ipynb #a088cc2a
+import gc
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -31,6 +32,7 @@ Pass = Callable[[Tensor], Sequence[Tensor]]
 
 def _record(work: Callable[[], T], stream: torch.cuda.Stream) -> tuple[torch.cuda.CUDAGraph, T]:
     """The graph of `work`, and what it returned, which each replay fills in."""
+    gc.collect()  # an earlier run's graphs must not be freed during a recording
     graph = torch.cuda.CUDAGraph()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # as with nothing to fold

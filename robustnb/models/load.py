@@ -196,10 +196,15 @@ def load_model(
         return open_model(model, blank, classes, file, mean, std, check=False).eval()
 
 
-def plain_weights(name: str, model: Any, wrapped: bool = True) -> dict[str, Tensor]:
-    """A model's weights under its own class's names, without the `Normalise` it is `wrapped` in."""
+def plain_weights(
+    name: str, model: Any, wrapped: bool = True
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A model's weights under its own class's names, and any `mean` and `std` in front of it."""
+    left_out = {}
     if wrapped:
-        mean, std = (",".join(f"{v:.6g}" for v in b.flatten().tolist()) for b in model[0].buffers())
+        for key, values in model[0].named_buffers():
+            left_out[key] = ",".join(f"{value:.6g}" for value in values.flatten().tolist())
+        mean, std = left_out["mean"], left_out["std"]
         log(f"These weights expect input that is normalised with mean {mean} and std {std}.")
         model = model[1]
-    return {_alias(name)(key): tensor for key, tensor in model.state_dict().items()}
+    return {_alias(name)(key): tensor for key, tensor in model.state_dict().items()}, left_out

@@ -6,7 +6,7 @@
 __all__ = ['is_pretrained', 'pretrained_network', 'published_classes', 'Processor', 'processor_of', 'statistics', 'preprocessing']
 
 # %% ../../nbs/lib/models/pretrained.ipynb #26286d12
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, cast
@@ -122,17 +122,11 @@ def statistics(name: str) -> tuple[str, str]:
     return mean, std
 
 
-def preprocessing(name: object, given: Mapping[str, Any] = {}) -> dict[str, Any]:
-    """A pretrained model's parameters. Another size or crop that is `given` ends its processor."""
+def preprocessing(name: object) -> dict[str, Any]:
+    """The parameters that a model's authors fixed. There are none unless it is pretrained."""
     if not is_pretrained(name):
         return {}
     height, width = processor_of(str(name)).size
     mean, std = statistics(str(name))
-    shaping = {"image_size": f"{height}x{width}", "crop_fraction": 1.0, "interpolation": "bicubic"}
-
-    asked = {key: given.get(key, value) for key, value in shaping.items()}
-    if height == width and asked["image_size"] == str(height):
-        asked["image_size"] = shaping["image_size"]
-    is_its_own = asked == shaping and given.get("crop") != "none"
-    processor = name if is_its_own else None
-    return {"mean": mean, "std": std, "crop": "center", "processor": processor, **shaping}
+    shaping = {"image_size": f"{height}x{width}", "crop": "center", "interpolation": "bicubic"}
+    return {"mean": mean, "std": std, "processor": name, **shaping}

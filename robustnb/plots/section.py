@@ -8,6 +8,7 @@ __all__ = ['accuracy_rows', 'printed_table', 'corruption_means', 'write_section'
 # %% ../../nbs/lib/plots/section.ipynb #f6b591ac
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -50,6 +51,16 @@ def accuracy_rows(models: Models) -> pd.DataFrame:
     )
 
 
+def _add_balanced(cells: dict[tuple[str, str], dict[str, str]], models: Models) -> list[Any]:
+    """Where the classes differ in size, add the mean over them. Returns the new rows."""
+    first, rows = models[0].result, []
+    for name in ("clean", "worst"):
+        if name in first.summary().get("balanced", ()):
+            rows.append((f"{printed_name(name)}, balanced", f"{len(first.rows()):,}"))
+            cells[rows[-1]] = {m.label: f"{100 * m.result.balanced[name]:.1f}" for m in models}
+    return rows
+
+
 def printed_table(models: Models) -> pd.DataFrame:
     """The same as text, with a column a model."""
     cells: dict[tuple[str, str], dict[str, str]] = {}
@@ -57,6 +68,7 @@ def printed_table(models: Models) -> pd.DataFrame:
         row = cells.setdefault((attack, f"{images:,}"), {})
         row[model] = f"{accuracy:.1f} ({low:.1f}\u2013{high:.1f})"
     last = sorted(cells, key=lambda row: row[0] == printed_name("worst"))
+    last += _add_balanced(cells, models)
     index = pd.MultiIndex.from_tuples(last, names=["Attack", "Images"])
     return pd.DataFrame([cells[row] for row in last], index).fillna("")
 

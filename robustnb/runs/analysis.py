@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..data.splits import stratified_order
+from ..data.splits import sampling_order
 from ..geometry.estimators import cached_autoencoder, default_dim, estimate_spaces
 from ..geometry.features import Snapshot, snapshot
 from ..geometry.tangent import TangentSpaces
@@ -68,9 +68,7 @@ def analyse(run: Run, count: int = 1000, checkpoint: str = "best") -> FeatureAna
     cpu = torch.device("cpu")
     count = min(count, len(used.labels), len(data.test_labels))
     samples: list[Samples] = [
-        s.take(stratified_order(s.labels, make_generator("examine"), proportional=True)[:count]).to(
-            cpu
-        )
+        s.take(sampling_order(s.labels, make_generator("examine"))[:count]).to(cpu)
         for s in (used, data.test)
     ]
     example = as_floats(used.images[:2]).to(device)

@@ -35,6 +35,10 @@ class DataConfig(Options):
     split_seed: int = option(
         0, "Seed of those subsets, and of a test split where the data have none.", ge=0
     )
+    balance_classes: bool | Literal["auto"] = option(
+        "auto",
+        "Whether classes are drawn equally often. auto: if one is 4 times as large as another.",
+    )
     extra_data: str | None = option(None, "A path of more training images, such as generated ones.")
     extra_fraction: float = option(
         0.0, "Their part of each batch. With extra_data: 0.7.", ge=0, le=1

@@ -195,7 +195,7 @@ def _in_the_models_classes(
 
 
 def _data_for(name: str, weights: str | None, given: Mapping[str, Any]) -> Dataset:
-    options = preprocessing(name, given)
+    options = preprocessing(name)
     if weights and classes_beside(weights):  # they are a run's
         own = reading_of(load_run(weights_file(weights)[0].parent), given["dataset"])
         if own["crop"] == "none":
@@ -336,7 +336,7 @@ def evaluate_models(**parameters: Any) -> Evaluations:
     """Evaluate what the fields of `EvaluationSettings` describe, and say the result."""
     given = read_all(parameters, parameters_of(EvaluationSettings))
     typed = read_settings(_fields(given, AttackSettings))
-    _ = typed.names(), typed.epsilons()  # which refuse a mistake before any data are read
+    _ = typed.names()  # which refuses a misspelt attack before any data are read
     _check_outputs(given, None)
 
     with recorded_warnings() as about_the_data:

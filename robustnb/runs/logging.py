@@ -149,6 +149,9 @@ def accuracy_table(evaluations: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame
             low, high = summary["interval"][name]
             interval = f"{100 * low:.1f} to {100 * high:.1f}"
             cells[name] = f"{100 * accuracy:.1f} ({interval}), n = {summary['samples'][name]:,}"
+        for name in ("clean", "worst"):
+            if name in summary.get("balanced", ()):
+                cells[f"{name}, balanced"] = f"{100 * summary['balanced'][name]:.1f}"
         table[column] = cells
     return pd.DataFrame(table).rename_axis("accuracy in % (95% interval)")
 

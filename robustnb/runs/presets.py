@@ -23,6 +23,7 @@ from .config import GENERAL, Config
 from .recipes import Names, Table, paper_recipe, shared_book
 from ..runtime.device import pick_device
 from ..runtime.errors import InputError
+from ..samples import is_unbalanced
 from ..training.trainer import usual_step
 
 # %% ../../nbs/lib/runs/presets.ipynb #144f0732
@@ -247,6 +248,9 @@ def _defaults(situation: Situation) -> Table:
     table["eps"] = lambda values: usual_eps(values.norm, situation.dataset)
     table["step_size"] = lambda values: usual_step(values.eps, values.steps)
     table["eval_eps"] = lambda values: values.eps
+    table["balance_classes"] = not situation.data.official and is_unbalanced(
+        situation.data.train_labels
+    )
     table["extra_fraction"] = lambda values: 0.7 if values.extra_data else 0.0
     return table | (_sd_strength(situation) if SD in situation.parts else {})
 

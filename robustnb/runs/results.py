@@ -12,7 +12,7 @@ from ..migrations import RUN_FORMAT, keep_earlier_results
 from .folder import ForeignFileError, RunFolder
 from .identity import FINAL_EVALUATION, Record
 from .run import Run, load_run
-from .validation import training_warnings
+from .validation import failure_warning, training_warnings
 from ..runtime.code_hashes import attack_code
 from ..runtime.errors import InputError
 from ..runtime.files import fingerprint, write_json
@@ -68,6 +68,7 @@ def write_results(run: Run, device: str, group: Group = ALONE, quiet: bool = Fal
         attacks = run.settings.evaluation.attacks
         summaries[epoch] = run.evaluate(attacks, which, device=device, group=group).summary()
         warnings += training_warnings(history[epoch - 1], run.settings)
+        warnings += failure_warning(summaries[epoch]["accuracy"], run.settings)
         warnings += summaries[epoch]["warnings"]
 
     results = {

@@ -270,6 +270,22 @@ class Run:
 
         return evaluate_run(self, attacks, checkpoint, options, source, keep_examples, group)
 
+    def predict(self, images: Any, checkpoint: str = "best", device: str = "auto") -> pd.DataFrame:
+        """A row an image: its `file`, the model's `label` for it, and that label's `probability`.
+
+        Example:
+            run.predict(["a.jpg", "folder/"])
+
+        Args:
+            images: a file, a folder or a list of them; or uint8 or [0, 1] images of the shape
+                (N, C, H, W) or (C, H, W). They are prepared as the run's test images were.
+            checkpoint: best or last.
+            device: where to compute.
+        """
+        from robustnb.runs.predict import predict  # which imports this module
+
+        return predict(self, images, checkpoint, device)
+
     def plot_training(self) -> "Figure":
         """Loss, accuracy and learning rate by epoch."""
         from robustnb.plots.runs import plot_training  # loads Matplotlib
@@ -291,22 +307,24 @@ class Run:
     ) -> Path:
         """Save a model that needs no robustnb: `.pt2`, `.onnx`, or its weights as `.safetensors`.
 
-        With `weights_only`, a `.pt` file gets a state dict for the model's own class. Only an
-        earlier export of this run is replaced, unless `overwrite` is set.
+        The file's metadata has the class names, and how to prepare a picture. With `weights_only`,
+        a `.pt` file gets a state dict for the model's own class. Only an earlier export of this
+        run is replaced, unless `overwrite` is set.
         """
+        from robustnb.runs.predict import export_metadata  # which imports this module
+
         model = self.model if checkpoint == "best" else self.checkpoint(checkpoint)
-        network = self.settings.network
+        metadata, network = export_metadata(self), self.settings.network
         weights, note = None, ""
         if weights_only or Path(path).suffix.lower() == ".safetensors":
             normalised = bool(network.mean or robustbench_family(network.model))
-            weights = plain_weights(network.model, model, normalised)
+            weights, left_out = plain_weights(network.model, model, normalised)
+            metadata |= left_out
             note = as_note(seen_by(self))
             if not note:
                 log("These weights do not say which images they were trained on.")
-        shape = self.record["data"]["shape"]
-        classes = len(self.record["data"]["classes"])
-        overwrite = is_on("overwrite", overwrite)
-        return export(model, shape, path, weights, self.name, overwrite, note, classes)
+        shape, overwrite = self.record["data"]["shape"], is_on("overwrite", overwrite)
+        return export(model, shape, path, weights, self.name, metadata, overwrite, note)
 
     def _require(self, name: str) -> None:
         if (self.path / name).exists():

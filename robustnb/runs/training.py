@@ -99,7 +99,7 @@ def _batch_size(config: Config, images: int, processes: int) -> int:
     return size
 
 # %% ../../nbs/lib/runs/training.ipynb #92baa9fa
-def fit_head(network: Classifier, sample: Samples) -> None:
+def fit_head(network: Classifier, sample: Samples, balanced: bool = False) -> None:
     """Set the last linear layer to the logistic regression on the features of `sample`."""
     head = cast(nn.Linear, network.head)
     with frozen(network.model), torch.no_grad():
@@ -109,12 +109,15 @@ def fit_head(network: Classifier, sample: Samples) -> None:
     centre = features.mean(0) if head.bias is not None else torch.zeros_like(features[0])
     scale = features.var(0).sum().sqrt().clamp_min(1e-6)
     features = (features - centre) / scale
+    per_class = 1 / labels.bincount(minlength=head.out_features).clamp_min(1) if balanced else None
     weight = torch.zeros(head.out_features, features.shape[1], requires_grad=True)
     optimiser = torch.optim.LBFGS([weight], max_iter=50, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        total = F.cross_entropy(features @ weight.T, labels) + 2e-4 * weight.square().sum()
+        total = (
+            F.cross_entropy(features @ weight.T, labels, per_class) + 2e-4 * weight.square().sum()
+        )
         total.backward()
         return total
 
@@ -195,13 +198,14 @@ class Training:
             mix_classes=len(data.classes) if augmentation.cutmix else 0,
             extra=extra,
             extra_fraction=config.data.extra_fraction,
+            balanced=config.data.balance_classes is True,
         )
 
     @tuned_kernels()
     def prepare(self) -> None:
         """Do what comes before the first step, in a new run and in a resumed one."""
         if self.config.network.fit_head:
-            fit_head(self.own_classifier(), self.trainer.setup.train)
+            fit_head(self.own_classifier(), self.trainer.setup.train, self.loader.balanced)
             self.group.broadcast([weight.data for weight in self.model.parameters()])
             self.ema.reset()
         self.trainer.prepare()

@@ -136,23 +136,30 @@ def _set_ieee(owners: Sequence[Any], undo: ExitStack) -> None:
             owner.fp32_precision = "ieee"
 
 
+def _cudnn_in_fp32(undo: ExitStack) -> None:
+    backends: Any = torch.backends
+    _set_ieee([backends, backends.cudnn], undo)
+    if backends.cudnn.conv.fp32_precision != "ieee":
+        with suppress(RuntimeError):
+            undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+    _set_ieee([backends.cudnn.conv, backends.cudnn.rnn], undo)
+
+
 @contextmanager
 def true_fp32() -> Iterator[None]:
     """A block in which fp32 is not rounded to TF32."""
     backends: Any = torch.backends
-    matmuls = (backends.cuda.matmul, backends.mkldnn.matmul)
+    others = (backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv)
     with ExitStack() as undo:
-        _set_ieee([backends, backends.cudnn], undo)
-        if backends.cuda.matmul.fp32_precision != "ieee":
+        if torch.cuda.is_initialized():
+            _cudnn_in_fp32(undo)
+        if backends.cuda.matmul.fp32_precision == "tf32":
             with suppress(RuntimeError):
                 before = torch.get_float32_matmul_precision()
                 undo.callback(torch.set_float32_matmul_precision, before)
                 torch.set_float32_matmul_precision("highest")
-        if backends.cudnn.conv.fp32_precision != "ieee":
-            with suppress(RuntimeError):
-                undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
-                backends.cudnn.allow_tf32 = False
-        _set_ieee([*matmuls, backends.cudnn.conv, backends.cudnn.rnn], undo)
+        _set_ieee([owner for owner in others if owner.fp32_precision != "none"], undo)
         yield
 
 

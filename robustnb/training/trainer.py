@@ -8,6 +8,7 @@ __all__ = ['usual_step', 'StepConfig', 'Trainer']
 # %% ../../nbs/05_trainer.ipynb #9669fba0
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -47,6 +48,9 @@ class StepConfig(Options):
     step_size: float | None = option(
         None, "Their size. Unset: eps for one step, else max(1/4, 1.5/steps) eps.", gt=0
     )
+    eps_warmup: float = option(
+        0.0, "Fraction of the run in which that attack's eps and step rise from zero.", ge=0, le=1
+    )
     clip_start: bool = option(True, "Whether the uniform start is clipped to [0, 1].")
     attack_batchnorm: Literal["eval", "batch"] = option(
         "eval", "Whether that attack sees BatchNorm's running statistics, or its own batch's."
@@ -54,7 +58,7 @@ class StepConfig(Options):
     label_smoothing: float = option(0.0, "Target mass spread over all classes.", ge=0, lt=1)
     clip_norm: float | None = option(None, "Shorten the gradient to this norm. 0: never.", ge=0)
     accumulate: int = option(
-        1, "Take each batch in so many micro-batches: the same update, in less memory.", ge=1
+        1, "Take each batch in so many micro-batches, to save memory. They make one update.", ge=1
     )
     seed: int = option(0, "Seed of every random draw.", ge=0)
     feature_layer: str | None = option(
@@ -305,9 +309,8 @@ class Trainer:
         clean = batch.images
         if clean.ndim == 4:
             clean = clean.contiguous(memory_format=self.setup.network.layout)
-        step = Step(
-            self.setup, clean, batch.labels, clean, batch.indices, self.generator, batch.moves
-        )
+        setup = self._warmed_up()
+        step = Step(setup, clean, batch.labels, clean, batch.indices, self.generator, batch.moves)
         step.mixed = batch.mixed
         step.number = self.steps_taken
         step.progress = min(1, step.number / self.total_steps) if self.total_steps else 1
@@ -315,6 +318,15 @@ class Trainer:
         for own in self.optimisers[1:]:
             own.param_groups[0]["lr"] = step.lr
         return step
+
+    def _warmed_up(self) -> Setup:
+        """The setup, with as much of its epsilon as this step gets."""
+        setup, length = self.setup, self.settings.eps_warmup * (self.total_steps or 0)
+        if self.steps_taken + 1 >= length:
+            return setup
+        part = (self.steps_taken + 1) / length
+        threat = replace(setup.threat, eps=part * setup.threat.eps)
+        return replace(setup, threat=threat, step_size=part * setup.step_size)
 
     def _backward(self, step: Step, share: float = 1, adds: bool = False) -> Tensor:
         loss: Tensor = self._loss(step)

@@ -182,3 +182,16 @@ def test_corruptions_are_scored_on_the_attacks_sample_by_severity():
     ):
         with pytest.raises(rn.InputError, match=message):
             rn.evaluate(nn.Flatten(), *wrong, attacks="none", corruptions="C")
+
+
+def test_many_rare_classes_get_their_share_of_a_sample():
+    labels = torch.cat([torch.zeros(500), 1 + torch.arange(500) // 5]).long()
+    images = torch.zeros(1000, 101, 1, 1).index_fill_(
+        1, torch.tensor(0), 1
+    )  # all taken for class 0
+    found, renumbered = (
+        rn.evaluate(nn.Flatten(), images, given, attacks="none", eval_size=100)
+        for given in (labels, 100 - labels)
+    )
+    assert found.accuracy["clean"] == pytest.approx(0.5, abs=0.08)
+    assert torch.equal(found.rows(), renumbered.rows())

@@ -10,6 +10,7 @@ from helpers import evaluate_one, tiny
 from PIL import Image
 
 import robustnb as rn
+from robustnb.data.preprocessing import Preprocessing, reading_in
 from robustnb.models.load import normalised
 from robustnb.models.pretrained import preprocessing
 
@@ -109,3 +110,12 @@ def test_a_backbone_gets_no_figure_but_is_fine_tuned_even_on_grey_images(digits)
         evaluate_one(model=name, dataset="photos", attacks="none")
     run = rn.load_run(tiny(model=name, preset="finetune", epochs=1, eval_size=10, workers=0).path)
     assert run.model(run.data().test_images[:2] / 255).logits.shape == (2, 10)
+
+
+@pytest.mark.parametrize("other", [{"image_size": 64}, {"crop": "none"}, {"crop_fraction": 0.5}])
+def test_another_size_or_crop_ends_the_processor(other):
+    pytest.importorskip("timm")
+    picture, usual = two_photographs()[0], reading_in(preprocessing("timm/resnet18.a1_in1k"))
+    asked = Preprocessing.read(usual | other)
+    assert torch.equal(asked.tensor(picture), asked.changed(processor=None).tensor(picture))
+    assert Preprocessing.read(usual).tensor(torch.rand(3, 30, 40)).dtype == torch.float32

@@ -104,3 +104,8 @@ def test_runs_that_cannot_share_a_table_are_refused():
         evaluate_one(run_dir=[first, tiny(model="mlp", eps=0.2).path], attacks="none")
     with pytest.raises(rn.InputError, match="different images"):
         evaluate_one(run_dir=[first, tiny(model="mlp", split_seed=1).path], split="all")
+
+
+def test_budgets_are_in_the_runs_own_norm(short_search):
+    path = tiny(model="mlp", norm="l2", eps=0.5, eval_size=10).path
+    assert 1.5 in evaluate_one(run_dir=path, attacks="fgsm", budgets="1.5").result.curve

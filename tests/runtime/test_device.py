@@ -62,7 +62,8 @@ def flags():
     )
 
 
-def test_fp32_is_true_where_we_say_so_and_the_callers_flags_come_back(digits):
+def test_fp32_is_true_where_we_say_so_and_the_callers_flags_come_back(digits, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     model, seen = with_batchnorm(), []
     model.register_forward_pre_hook(lambda *_: seen.append(flags()))
     trainer = rn.Trainer(model, "at", torch.optim.SGD(model.parameters()), steps=1)
@@ -160,3 +161,13 @@ def test_a_recurrent_layer_is_attacked_without_cudnn():
         with frozen(nn.Sequential(layer)):
             assert torch.backends.cudnn.enabled == enabled
         assert torch.backends.cudnn.enabled
+
+
+def test_on_a_cpu_a_model_may_use_cudnns_older_flags():
+    def model(images):
+        with torch.backends.cudnn.flags(enabled=False):
+            return images.flatten(1)
+
+    assert rn.evaluate(model, torch.eye(2).view(2, 2, 1, 1), [0, 1], attacks="fgsm").accuracy[
+        "worst"
+    ]

@@ -352,9 +352,7 @@ def test_a_lora_model_learns_as_it_does_in_a_plain_loop(digits):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Flatten(), Adapted(), nn.ReLU(), nn.Linear(16, 10)).double()
     plain = deepcopy(model)
-    trainer = rn.Trainer(
-        model, "at", torch.optim.SGD(model.parameters(), 0.3), steps=2, **FP32
-    )
+    trainer = rn.Trainer(model, "at", torch.optim.SGD(model.parameters(), 0.3), steps=2, **FP32)
     optimiser = torch.optim.SGD(plain.parameters(), 0.3)
     for number, rows in enumerate(torch.arange(1280).split(64)):
         images, labels = digits.train.take(rows)
