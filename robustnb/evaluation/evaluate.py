@@ -227,7 +227,7 @@ class _Job:
 
         def look(images: Tensor, labels: Tensor) -> list[Tensor]:
             if not (runner.own or runner.source):
-                require_scores(runner.classifier, images)
+                require_scores(runner.classifier, images, labels)
             probes.append(probe(runner, images, labels, not {"pgd20", "cw"} <= set(names)))
             return []
 

@@ -41,25 +41,25 @@ def absent_classes(labels: Tensor, size: int) -> Iterator[str]:
         )
 
 
-def require_scores(classifier: Classifier, clean: Tensor) -> None:
+def _gradient(classifier: Classifier, clean: Tensor, labels: Tensor) -> Tensor:
+    images = clean.clone().requires_grad_()
+    return input_gradient(cross_entropy(labels)(classifier(images)), images).flatten(1)
+
+
+def require_scores(classifier: Classifier, clean: Tensor, labels: Tensor) -> None:
     """Refuse a model that gives only its decision, which leaves our attacks nothing to follow."""
     with torch.no_grad():
         logits = classifier(clean).logits
     highest = logits == logits.max()
     is_one_hot = (highest.sum(1) == 1).all() and (logits[~highest] == logits.min()).all()
     could_be_constant = logits.shape[1] == 2 and (logits == logits[0]).all()
-    if is_one_hot and not could_be_constant:
+    if is_one_hot and not could_be_constant and not _gradient(classifier, clean, labels).any():
         raise InputError(
             "The model returns only its decision, so no attack of ours can make progress, and "
             "its figure would be far too high. Return logits, or give an attack of your own."
         )
 
 # %% ../../nbs/lib/evaluation/sanity.ipynb #12f57b81
-def _gradient(classifier: Classifier, clean: Tensor, labels: Tensor) -> Tensor:
-    images = clean.clone().requires_grad_()
-    return input_gradient(cross_entropy(labels)(classifier(images)), images).flatten(1)
-
-
 def _misleading_gradients(runner: AttackRunner, clean: Tensor, labels: Tensor) -> Iterator[str]:
     classifier, threat = runner.classifier, runner.threat
     one_small_step = Attack(threat, clean, [carlini_wagner(labels, 1e4)], 1, threat.eps / 8)

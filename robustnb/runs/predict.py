@@ -40,7 +40,7 @@ def preprocessing_of(run: Run) -> Preprocessing:
 
 
 def _files(given: Sequence[str | Path]) -> list[str]:
-    files = []
+    files: list[str] = []
     for path in (Path(name).expanduser() for name in given):
         if not path.exists():
             raise InputError(f"There is no file or folder {path}.")
@@ -98,12 +98,9 @@ def predict(run: Run, images: Any, checkpoint: str = "best", device: str = "auto
         files, batches = [], _batches_of_tensor(run, stacked, size)
 
     place, blank = pick_device(device), torch.zeros(2, *run.record["data"]["shape"])
-    with (
-        seeded("predict"),
-        borrowed(run.checkpoint(checkpoint), blank, len(classes), place) as model,
-    ):
-        with torch.no_grad():
-            logits = [model(as_floats(x).to(place, torch.float32)).logits.cpu() for x in batches]
+    model = run.checkpoint(checkpoint)
+    with seeded("predict"), borrowed(model, blank, len(classes), place) as ready, torch.no_grad():
+        logits = [ready(as_floats(x).to(place, torch.float32)).logits.cpu() for x in batches]
     scores = torch.cat(logits)
     return pd.DataFrame(
         {
@@ -127,10 +124,11 @@ def nearest_plain(steps: Preprocessing) -> Preprocessing:
 
     side = steps.size[0]
     fractions = [1.0] + [round(side / (cover + 0.5), 5) for cover in range(side + 1, 3 * side // 2)]
-    crops = [{"crop": "center", "crop_fraction": fraction} for fraction in fractions]
-    cropped = min(
-        (steps.changed(processor=None, **c) for c in [*crops, {"crop": "none"}]), key=error
-    )
+    crops: list[dict[str, Any]] = [
+        {"crop": "center", "crop_fraction": fraction} for fraction in fractions
+    ]
+    crops.append({"crop": "none"})
+    cropped = min((steps.changed(processor=None, **c) for c in crops), key=error)
     return min((cropped.changed(interpolation=kind) for kind in ("bilinear", "bicubic")), key=error)
 
 

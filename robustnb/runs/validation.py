@@ -162,7 +162,7 @@ def training_warnings(row: Row, config: Config) -> Iterator[str]:
     settled = row["epoch"] >= min(2, config.optimisation.epochs)
     nearly_one_answer = row["val_top_share"] > 0.98 and row["val_clean"] < 0.95
     if settled and (nearly_one_answer or row["val_top_share"] == 1 > row["val_clean"]):
-        yield "Training has collapsed to one class. Try eps_warmup=0.5, a lower lr or a smaller eps."
+        yield "Training has collapsed to one class. Try eps_warmup=0.5, or a lower lr or eps."
     strongest = row.get("val_margin", row["val_robust"])
     only_one_step_fails = row["val_fgsm"] > 0.25 and strongest < 0.25 * row["val_fgsm"]
     if only_one_step_fails and _is_adversarial(config):

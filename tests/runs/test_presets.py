@@ -24,7 +24,7 @@ def test_every_papers_recipe_is_as_it_was_released():
     """stored/recipes.json has what c849dad resolved, as changes to one common row."""
     recipes = json.loads((ROOT / "tests/stored/recipes.json").read_text())
     newer = {name: parameter.default for name, parameter in GENERAL.items()}  # since that release
-    common = newer | recipes.pop("common")
+    common = newer | {"balance_classes": False} | recipes.pop("common")
     for key, changes in recipes.items():
         dataset, book, method = key.split()
         given = {"dataset": dataset, "recipe": book, "method": method, "preset": "paper"}

@@ -1,5 +1,6 @@
 """Which epoch is the best, and the failures that validation reveals."""
 
+import re
 from itertools import product
 
 import pytest
@@ -11,6 +12,7 @@ from helpers import (
     weights,
 )
 from scipy.stats import binomtest
+from sklearn.metrics import balanced_accuracy_score
 
 import robustnb as rn
 from robustnb.runs import fit, validation
@@ -102,3 +104,38 @@ def test_tracking_geometry_changes_no_weight():
     plain, tracked = (tiny(method="at+sd", augment=True, track_geometry=on) for on in (False, True))
     assert same_weights(plain.path, tracked.path) and "val_vdws" not in plain.history
     assert tracked.history[["train_gram", "val_vdws", "val_effective_rank"]].gt(0).all(axis=None)
+
+
+@pytest.fixture
+def rare_eights(digits):
+    """96% of the images are other digits."""
+
+    def uneven(images, labels):
+        common = (labels != 8).nonzero()[:, 0]
+        rows = torch.cat([common, (labels == 8).nonzero()[: len(common) // 24, 0]])
+        return images[rows], (labels[rows] == 8).long()
+
+    return rn.Dataset("eights", *uneven(*digits.train), *uneven(*digits.test), ["other", "eight"])
+
+
+def test_a_rare_class_is_learnt_and_balanced_accuracy_is_shown(rare_eights, capsys):
+    run = rn.train(dataset=rare_eights, model="mlp", epochs=4, attacks="fgsm")
+    answers, labels = run.model(rare_eights.test_images / 255).argmax(1), rare_eights.test_labels
+    balanced = run.results["evaluation"]["best"]["balanced"]["clean"]
+    assert 0.75 < balanced == pytest.approx(balanced_accuracy_score(labels, answers))
+    assert re.search(rf"clean, balanced +{100 * balanced:.1f}", capsys.readouterr().out)
+
+
+def test_one_answer_is_a_collapse_though_it_is_nearly_always_correct(rare_eights):
+    with pytest.warns(RuntimeWarning, match="collapsed"):
+        run = rn.train(
+            dataset=rare_eights, model="mlp", epochs=2, balance_classes=False, attacks="none"
+        )
+    assert run.history.val_clean.iloc[-1] > 0.95
+
+
+def test_a_run_that_ends_with_no_robustness_says_so():
+    given = {"model": "mlp", "train_size": 600, "eval_eps": 0.5, "attacks": "pgd5", "eval_size": 50}
+    for method, failed in (("at", True), ("clean", False)):
+        said = tiny(**given, method=method).results["warnings"]
+        assert any("Adversarial training has failed" in text for text in said) == failed

@@ -86,6 +86,8 @@ def stop(*_):
                 "muon_lr": 0.01,
                 "norm": "l2",
                 "accumulate": 2,
+                "balance_classes": True,
+                "eps_warmup": 0.5,
             },
         ),
         (
@@ -105,6 +107,7 @@ def test_a_run_is_resumed_evaluated_analysed_and_exported(float64, own, digits):
         lipschitz = feature_lipschitz(subject.network, (subject.test_images / 255).to(DEVICE))
         assert lipschitz > 0 < subject.components().min()
         assert np.isfinite([*subject.test.geometry().values()]).all()
+        assert len(run.predict(digits.test_images[:3])) == 3
         assert plot_examples(run).axes and plot_tangents(run).axes
     torch.testing.assert_close(weights(run.path), weights(whole.path), rtol=0, atol=0)
     images = digits.test_images[:3] / 255

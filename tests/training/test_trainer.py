@@ -404,3 +404,17 @@ def test_an_attack_on_batch_statistics_leaves_the_running_ones_on_and_unmoved(di
     norm.register_forward_pre_hook(lambda layer, _: tracking.append(layer.track_running_stats))
     trainer.step(*digits.train.take(slice(16)))
     assert all(tracking) and norm.num_batches_tracked == 1
+
+
+def test_epsilon_rises_in_a_straight_line_over_its_warm_up(digits):
+    trainer, sizes = trainer_of("at", eps=0.2, eps_warmup=0.5, total_steps=8), []
+    images, labels = digits.train.take(slice(16))
+
+    def note(layer, given):
+        if layer.training:
+            sizes.append((given[0] - images / 255).abs().max().item())
+
+    trainer.model.register_forward_pre_hook(note)
+    for _ in range(6):
+        trainer.step(images, labels)
+    assert sizes == pytest.approx([0.05, 0.1, 0.15, 0.2, 0.2, 0.2], abs=1e-6)
