@@ -35,7 +35,7 @@ NEEDS_INDICES = (
 
 @dataclass(frozen=True)
 class Setup:
-    """What stays the same through a run, but for `threat` and `step_size` under `eps_warmup`."""
+    """What a run fixes. A step's own copy has `eps_scale` and `eps_warmup` applied."""
 
     network: Classifier
     train: Samples  # on the device, not augmented: all training images, or a fixed sample of them

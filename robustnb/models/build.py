@@ -83,7 +83,11 @@ def robustbench_family(model: object) -> str | None:
 
 # %% ../../nbs/lib/models/build.ipynb #c05ade9b
 def build_model(
-    model: str | nn.Module, images: Tensor, classes: int | None, keys: Collection[str] = ()
+    model: str | nn.Module,
+    images: Tensor,
+    classes: int | None,
+    keys: Collection[str] = (),
+    download: bool = True,
 ) -> nn.Module:
     """A new model for samples like `images`. `keys` are those of any weights that it will take."""
     if isinstance(model, nn.Module):
@@ -94,7 +98,7 @@ def build_model(
 
     name = model_name(model)
     if model_kind(name) == "pretrained":
-        return pretrained_network(name, classes, download=not keys)
+        return pretrained_network(name, classes, download and not keys)
     if model_kind(name) == "function":
         return _call_factory(name, classes)
     if classes is None:

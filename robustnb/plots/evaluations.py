@@ -7,6 +7,7 @@ __all__ = ['Models', 'plot_accuracy', 'plot_curves', 'class_table', 'plot_classe
            'evaluation_figures']
 
 # %% ../../nbs/lib/plots/evaluations.ipynb #cc48d9ea
+import math
 import re
 from collections.abc import Sequence
 
@@ -31,7 +32,7 @@ def _offsets(count: int) -> np.ndarray:
 
 
 def _height(rows: int, models: int) -> float:
-    return 1.1 + rows * (0.14 + 0.07 * models)
+    return 1.1 + rows * (0.13 + 0.05 * models)
 
 
 def plot_accuracy(models: Models) -> Figure:
@@ -112,7 +113,9 @@ def plot_corruptions(models: Models) -> Figure:
     names = list(next(iter(tables.values())).index)
     styles = looks(tables, clip_on=False, markersize=3, linewidth=1)
 
-    with panels(len(names), 5, (max(1.45, 4 / len(names)), 1.6)) as (figure, axes):
+    with panels(
+        len(names), 5, (max(1.45, 4 / len(names)), 1.4 + 0.8 / math.ceil(len(names) / 5))
+    ) as (figure, axes):
         for number, (panel, name) in enumerate(zip(axes, names, strict=True)):
             for done in models:
                 accuracies = [done.result.accuracy["clean"], *tables[done.label].loc[name]]

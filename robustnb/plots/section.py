@@ -44,9 +44,9 @@ def accuracy_rows(models: Models) -> pd.DataFrame:
             "Model": rows.model,
             "Attack": rows.attack.map(printed_name),
             "Images": rows.images,
-            "Accuracy (%)": (100 * rows.accuracy).round(4),
-            "Interval from (%)": (100 * rows.low).round(4),
-            "Interval to (%)": (100 * rows.high).round(4),
+            "Accuracy (%)": 100 * rows.accuracy,
+            "Interval from (%)": 100 * rows.low,
+            "Interval to (%)": 100 * rows.high,
         }
     )
 
@@ -91,7 +91,7 @@ def _corruption_name(name: str) -> str:
 
 
 def _csv_tables(models: Models) -> dict[str, pd.DataFrame]:
-    tables = {"table": accuracy_rows(models)}
+    tables = {"table": accuracy_rows(models).round(4)}
     tables["classes"] = _stacked({done.label: class_table(done) for done in models})
     for name, field in (("budgets", "curve"), ("corruptions", "corruptions")):
         each = {done.label: getattr(done.result, field) for done in models}
@@ -100,14 +100,19 @@ def _csv_tables(models: Models) -> dict[str, pd.DataFrame]:
     return tables
 
 # %% ../../nbs/lib/plots/section.ipynb #f0ee96d8
+_DATA_NAMES = {"cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "mnist": "MNIST", "svhn": "SVHN"}
+_DATA_NAMES |= {"tiny-imagenet": "Tiny-ImageNet"}
+
+
 def _captions(models: Models) -> dict[str, str]:
     first = models[0]
     norm = first.threat.norm.replace("linf", "l-infinity")
     budget = f"{eps_text(float(first.threat.eps))} in {norm}"
-    sample = f"{len(first.samples.labels):,} images of {first.data.name}"
+    data = _DATA_NAMES.get(first.data.name, first.data.name)
+    sample = f"{len(first.samples.labels):,} images of {data}"
 
     table = (
-        f"Accuracy in percent on {first.data.name}, at a budget of {budget}, with Wilson's 95% "
+        f"Accuracy in percent on {data}, at a budget of {budget}, with Wilson's 95% "
         "interval. The worst case counts an image only if it survives every attack that saw it."
     )
     if any(done.result.parts for done in models):

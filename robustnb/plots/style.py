@@ -95,7 +95,7 @@ def image_rows(rows: Mapping[str, Tensor], titles: Mapping[str, Sequence[str]] =
             ):
                 pixels = image.permute(1, 2, 0) if len(image) == 3 else image.mean(0)
                 panel.imshow(pixels.detach().clamp(0, 1).numpy(), cmap="gray", vmin=0, vmax=1)
-                panel.set_title(literal(title))
+                panel.set_title(literal(title), fontsize=8)
     return figure
 
 

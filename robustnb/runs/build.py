@@ -85,7 +85,7 @@ def build_run(
     if request.stored:
         config = Config.from_flat(request.settings)
     else:
-        config = resolve(request.settings, data, peers)
+        config = resolve(request.settings, data, peers, request.model)
     config = on_this_machine(config)
     check_config(config, data)
 

@@ -12,17 +12,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..data.dataset import Dataset
 from ..data.standard import standard_name, usual_eps
 from ..methods.catalogue import method_defaults, method_options, parse_method
 from ..methods.interface import Part
 from ..methods.sd import SD, nearest_row, strength
-from ..models.build import may_be_trained
+from ..models.build import build_model, may_be_trained
 from .config import GENERAL, Config
 from .recipes import Names, Table, paper_recipe, shared_book
 from ..runtime.device import pick_device
 from ..runtime.errors import InputError
+from ..runtime.randomness import seeded
 from ..samples import is_unbalanced
 from ..training.trainer import usual_step
 
@@ -48,6 +51,7 @@ class Situation:
     model: str
     has_weights: bool
     cuda: bool
+    network: nn.Module | None = None  # the model, if it was given as an object
 
     @property
     def names(self) -> Names:
@@ -65,6 +69,17 @@ class Situation:
         colour = self.data.bounded and self.data.train_images.shape[1] == 3
         photographs = colour and self.size >= 5000 and self.dataset != "svhn"
         return photographs and self.small_model and not self.has_weights
+
+    def has_batchnorm(self) -> bool:
+        """As a ResNet has, and a transformer has not. This builds the network, with no download."""
+        images, classes = self.data.train_images, len(self.data.classes)
+        with seeded("preset"):
+            network = (
+                self.network
+                if self.network is not None
+                else build_model(self.model, images, classes, download=False)
+            )
+        return any(isinstance(layer, _BatchNorm) for layer in network.modules())
 
     def epochs_for(self, images: int) -> int:
         """The epochs, from 2 to 30, that show as many pixels as so many `images` of 32x32."""
@@ -287,7 +302,12 @@ class _Values:
         return value(self) if callable(value) else value
 
 
-def resolve(given: Mapping[str, Any], data: Dataset, peers: Sequence[Names] = ()) -> Config:
+def resolve(
+    given: Mapping[str, Any],
+    data: Dataset,
+    peers: Sequence[Names] = (),
+    network: nn.Module | None = None,
+) -> Config:
     """The config of a new run, from the output of `read_parameters`.
 
     From the weakest to the strongest: the defaults, the preset with what the method asks for, what
@@ -301,6 +321,7 @@ def resolve(given: Mapping[str, Any], data: Dataset, peers: Sequence[Names] = ()
         model=given.get("model", "small"),
         has_weights="weights" in given,
         cuda=pick_device(given.get("device", "auto")).type == "cuda",
+        network=network,
     )
     asked = given.get("preset", "auto"), given.get("recipe", "auto")
     preset, book = _choose(*asked, situation, [situation.names, *peers])

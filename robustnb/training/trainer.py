@@ -48,6 +48,11 @@ class StepConfig(Options):
     step_size: float | None = option(
         None, "Their size. Unset: eps for one step, else max(1/4, 1.5/steps) eps.", gt=0
     )
+    eps_scale: float = option(
+        1.0,
+        "That attack's eps and step are this many times those above. Evaluation's are not.",
+        gt=0,
+    )
     eps_warmup: float = option(
         0.0, "Fraction of the run in which that attack's eps and step rise from zero.", ge=0, le=1
     )
@@ -309,7 +314,7 @@ class Trainer:
         clean = batch.images
         if clean.ndim == 4:
             clean = clean.contiguous(memory_format=self.setup.network.layout)
-        setup = self._warmed_up()
+        setup = self._scaled_setup()
         step = Step(setup, clean, batch.labels, clean, batch.indices, self.generator, batch.moves)
         step.mixed = batch.mixed
         step.number = self.steps_taken
@@ -319,14 +324,14 @@ class Trainer:
             own.param_groups[0]["lr"] = step.lr
         return step
 
-    def _warmed_up(self) -> Setup:
-        """The setup, with as much of its epsilon as this step gets."""
-        setup, length = self.setup, self.settings.eps_warmup * (self.total_steps or 0)
-        if self.steps_taken + 1 >= length:
+    def _scaled_setup(self) -> Setup:
+        """The setup, with the epsilon that this step trains at."""
+        setup, ramp = self.setup, self.settings.eps_warmup * (self.total_steps or 0)
+        scale = self.settings.eps_scale * min(1, (self.steps_taken + 1) / max(1, ramp))
+        if scale == 1:
             return setup
-        part = (self.steps_taken + 1) / length
-        threat = replace(setup.threat, eps=part * setup.threat.eps)
-        return replace(setup, threat=threat, step_size=part * setup.step_size)
+        threat = replace(setup.threat, eps=scale * setup.threat.eps)
+        return replace(setup, threat=threat, step_size=scale * setup.step_size)
 
     def _backward(self, step: Step, share: float = 1, adds: bool = False) -> Tensor:
         loss: Tensor = self._loss(step)

@@ -407,7 +407,7 @@ def test_an_attack_on_batch_statistics_leaves_the_running_ones_on_and_unmoved(di
 
 
 def test_epsilon_rises_in_a_straight_line_over_its_warm_up(digits):
-    trainer, sizes = trainer_of("at", eps=0.2, eps_warmup=0.5, total_steps=8), []
+    trainer, sizes = trainer_of("at", eps=0.1, eps_scale=2, eps_warmup=0.5, total_steps=8), []
     images, labels = digits.train.take(slice(16))
 
     def note(layer, given):
