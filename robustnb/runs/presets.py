@@ -87,6 +87,18 @@ class Situation:
         return min(30, max(2, round(images / (self.size * max(1, area / 32**2)))))
 
 # %% ../../nbs/lib/runs/presets.ipynb #e16ed9ff
+_MNIST: Table = {
+    "model": "narrow",
+    "epochs": 6,
+    "steps": 8,
+    "eps_scale": lambda values: 1.25 if values.norm == "linf" else 1.0,
+    "eps_warmup": 0.3,
+    "muon_lr": lambda values: values.lr / 10,
+    "shift": 0,
+    "eval_size": 2000,
+}
+
+
 def _sgd(situation: Situation) -> Table:
     table: Table = {
         "epochs": situation.epochs_for(350_000),
@@ -101,6 +113,10 @@ def _sgd(situation: Situation) -> Table:
         table["lr"] = lambda values: float(np.interp(values.batch_size, (16, 32), (0.01, 0.05)))
     if situation.has_weights:
         table["lr"] = 0.01
+    elif situation.dataset != "digits" and situation.data.bounded and not situation.like_cifar:
+        table["eps_warmup"] = 0.5
+    if situation.dataset == "mnist" and situation.small_model and not situation.has_weights:
+        table |= _MNIST
     if not situation.data.bounded:  # a toy problem
         table |= {"model": "mlp", "lr": 0.05, "augment": False}
         table |= {"attacks": "pgd20", "tart_tangent": "exact"}
@@ -140,6 +156,8 @@ def _quick(situation: Situation) -> Table:
 
 def _fast(situation: Situation) -> Table:
     table = _sgd(situation)
+    if situation.dataset == "mnist":  # where one step overfits catastrophically
+        return table | {"epochs": 3 * table["epochs"]}
     table |= {"steps": 1, "step_size": _wongs_step, "muon_lr": lambda values: values.lr / 10}
     if situation.size < 5000 or not situation.data.bounded:
         return table
@@ -185,7 +203,8 @@ def _finetune(situation: Situation) -> Table:
         raise InputError("finetune needs a trained model: timm/NAME, hf/ORG/NAME, or weights.")
     return {
         "optimiser": "adamw",
-        "lr": 5e-4,
+        "lr": 2e-3 if situation.has_batchnorm() else 2e-5,
+        "eps_warmup": 0.5,
         "attack_batchnorm": "batch",
         "schedule": "cosine",
         "warmup": 0.1,
@@ -193,8 +212,8 @@ def _finetune(situation: Situation) -> Table:
         "clip_norm": 1.0,
         "fit_head": lambda values: values.class_map is None,
         "epochs": min(10, max(3, round(50_000 / situation.size))),
-        "batch_size": 64 if situation.size >= 5000 else 16,
-        "shift": 0,
+        "batch_size": 64 if situation.size >= 5000 else 32 if situation.size >= 200 else 16,
+        "shift": min(situation.data.shape[1:]) // 16 if situation.data.bounded else 0,
         "flip": True,
         "attacks": "pgd20,fast",
         "autoattack_size": 128,

@@ -129,13 +129,10 @@ def _refuse_preprocessing(given: Mapping[str, Any]) -> None:
 
 
 def _pretrained_defaults(given: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
-    """What a pretrained model's authors fixed. Fine-tuning crops at random."""
+    """What a pretrained model's authors fixed."""
     own = preprocessing(given.get("model"))
     if isinstance(dataset, Dataset):  # which has been read already
         return {name: own[name] for name in ("mean", "std") if name in own}
-    augmented = given.get("preset") == "finetune" and given.get("augment", True)
-    if augmented and own.get("crop") == "center":
-        own["crop"] = "random"
     return own
 
 
