@@ -26,6 +26,7 @@ PARAMETERS: dict[str, dict[str, object]] = {
     "04": {"dataset": "cifar10"},
     "10": {"dataset": "cifar10"},
     "11": {"dataset": "cifar10", "base": "trades"},
+    "13": {"dataset": "runs/photos"},  # which reports/defaults/measure.py makes
     "21": ANALYSED,
     "22": {"epochs": 3, "attacks": "pgd20,cw", "curve": "0.025,0.05,0.15"},
     "30": ANALYSED,

@@ -17,13 +17,13 @@ from torch import nn
 
 from ..attacks.pgd import check_eps
 from ..data.classes import apply_class_map, remap_labels
-from ..data.dataset import Dataset, with_splits_apart
+from ..data.dataset import Dataset
 from ..data.load import load_dataset
 from ..data.preprocessing import reading_in
 from ..evaluation.attacks import attack_names, check_attacks
 from ..evaluation.settings import usual_subset
 from ..methods.catalogue import BUILT_IN, parse_method
-from ..migrations import RUN_FORMAT, earlier_data, earlier_fingerprints
+from ..migrations import RUN_FORMAT, earlier_fingerprints
 from ..models.adapter import train_mode
 from ..models.int8 import has_int8
 from ..models.load import count_outputs, open_model
@@ -43,7 +43,7 @@ from .placing import Planned, place_run
 from .presets import resolve
 from .recipes import Names
 from .request import Request, read_request
-from .run import seen_by
+from .run import read_for_run, seen_by
 from .selection import Selection, select
 from .training import Training
 from ..runtime.device import machine, pick_device, pick_precision
@@ -123,13 +123,8 @@ def _load_data(request: Request, read: Callable[..., Dataset]) -> Dataset:
     data_dir = settings.get("data_dir")
     options = reading_in(settings)
 
-    data = (
-        earlier_data(request.stored.record, source, data_dir, options) if request.stored else None
-    )
-    if data is None and isinstance(source, Dataset):
-        data = with_splits_apart(source)
-    elif data is None:
-        data = read(source, data_dir, seed=settings.get("split_seed", 0), **options)
+    record = request.stored.record if request.stored else None
+    data = read_for_run(record, source, data_dir, settings.get("split_seed", 0), options, read)
     if not len(data.train_labels):
         raise InputError(f"{data.name} has only a test set, so there is nothing to train on.")
     return data
