@@ -19,6 +19,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import chdir, suppress
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -134,6 +135,16 @@ def flags_still_follow() -> str:
     rn.evaluate(nn.Flatten(), torch.rand(4, 3, 1, 1), [0, 1, 2, 0], attacks="none")
     assert follow(), "the global flag misses convolutions"
     return "after an evaluation, the global TF32 flag still reaches convolutions"
+
+
+def has_what_it_needs() -> str:
+    require_gpus()
+    torch.ones(1, device=pick_device(str(DEVICE))).item()  # which names a build with no kernels
+    found = {name: version(name) for name in ("pillow", "pandas")}
+    for name, least in {"pillow": [10, 1], "pandas": [2, 1]}.items():
+        assert [*map(int, found[name].split(".")[:2])] >= least, f"{name} is {found[name]}"
+    builds = ", ".join(torch.cuda.get_arch_list())
+    return f"PyTorch has kernels for {builds}; Pillow {found['pillow']}, pandas {found['pandas']}"
 
 
 def kernels_are_tuned() -> str:
@@ -434,6 +445,7 @@ CHECKS: dict[str, Callable[[], str]] = {
     ),
     "no wait for the device": never_waits,
     "images on the host": from_the_host,
+    "the installation": has_what_it_needs,
     "true fp32": without_tf32,
     "TF32 flags afterwards": flags_still_follow,
     "tuned kernels": kernels_are_tuned,
