@@ -75,6 +75,7 @@ def test_the_command_line_and_python_share_one_stored_evaluation(attacked):
     options = {"attacks": "cw", "budgets": "0.05", "restarts": 2}
     assert main(["evaluate", f"--run-dir={run.path}", *flags(options)]) == 0
     stored = contents(run.path)
+    assert any('"curve"' in file.read_text() for file in run.path.glob("evaluations/*.json"))
     attacked.clear()
     found = run.evaluate(**options)
     assert not attacked and contents(run.path) == stored
