@@ -40,6 +40,13 @@ from .runtime.randomness import seed_of
 # %% ../nbs/lib/migrations.ipynb #c174f83e
 RUN_FORMAT = 3
 STUDY_FORMAT = 2
+# Settings that a stored run may lack, with the values that do what it did.
+_AS_BEFORE = {
+    "balance_classes": False,
+    "eps_warmup": 0.0,
+    "eps_scale": 1.0,
+    "eval_batch_size": None,
+}
 
 
 def _require_known(content: Mapping[str, Any], latest: int, path: Path) -> None:
@@ -50,8 +57,8 @@ def _require_known(content: Mapping[str, Any], latest: int, path: Path) -> None:
 def migrate_record(record: dict[str, Any], path: Path) -> dict[str, Any]:
     """The config.json of the run in `path`."""
     _require_known(record, RUN_FORMAT, path)
-    record["settings"].setdefault("eval_batch_size", None)
-    record["settings"].setdefault("balance_classes", False)
+    for name, value in _AS_BEFORE.items():
+        record["settings"].setdefault(name, value)
     record["data"].setdefault("subset", "first")
     if record["format"] == RUN_FORMAT:
         return record

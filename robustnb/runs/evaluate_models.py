@@ -262,13 +262,11 @@ def _source(name: str | None, data: Dataset, trust_code: bool) -> nn.Module | No
 
 
 def _require_the_same_images(subjects: Sequence[Subject]) -> None:
-    def images(subject: Subject) -> list[tuple[int, str]]:
+    def images(subject: Subject) -> tuple[list[int], list[str]]:
         data, samples = subject.scored
-        hashes = data.index.hash[data.index.split.notna()]
-        if len(hashes) != len(samples.labels):
-            hashes = data.rows_in("test").hash
-        names = sorted(data.classes[label] for label in samples.labels.tolist())
-        return list(zip(hashes, names, strict=True))
+        rows = data.index[data.index.split.notna()]
+        rows = rows if len(rows) == len(samples.labels) else data.rows_in("test")
+        return rows.hash.tolist(), [data.classes[label] for label in samples.labels.tolist()]
 
     for other in subjects[1:]:
         if images(other) != images(subjects[0]):

@@ -27,6 +27,7 @@ from ..evaluation.sanity import RobustnessWarning
 from ..evaluation.settings import AttackSettings, usual_subset
 from ..migrations import RUN_FORMAT, earlier_evaluation_keys, migrate_evaluation
 from ..models.build import model_fingerprint
+from ..models.classifier import Classifier
 from ..models.provenance import Hashes
 from .run import Run, seen_by
 from ..runtime.code_hashes import attack_code, model_code
@@ -131,7 +132,8 @@ def evaluate_run(
         scored = scored or images_for(run, choice)
         others.append(fingerprint(*scored.samples))
     if source is not None:
-        others += [model_fingerprint(source), model_code(source)]
+        module = Classifier(source).model  # of a function too
+        others += [model_fingerprint(module), model_code(module)]
     keys = _keys(run, model, settings, others, choice.get("data_dir"))
     files = [run.path / f"evaluations/{which}-{key}.json" for key in keys]
 
