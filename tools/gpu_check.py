@@ -33,8 +33,6 @@ sys.path.insert(0, str(ROOT))  # so that a checkout needs no installing
 
 import robustnb as rn  # noqa: E402
 from robustnb.methods.catalogue import BUILT_IN  # noqa: E402
-from robustnb.models.adapter import frozen  # noqa: E402
-from robustnb.models.classifier import Classifier  # noqa: E402
 from robustnb.outputs import fill_in  # noqa: E402
 from robustnb.plots.pages import machine_text, markdown_table, markdown_text  # noqa: E402
 from robustnb.runs.logging import results_table  # noqa: E402
@@ -170,35 +168,6 @@ def pins_only_what_it_sends() -> str:
     pinned = torch.cuda.host_memory_stats()["allocated_bytes.peak"]
     assert pinned < images.nbytes / 10, f"{pinned:,} bytes were pinned"
     return f"an expanded tensor arrives, and a thousandth of 307 MB pins {pinned / 1e6:.1f} MB"
-
-
-def replays_are_exact() -> str:
-    require_gpus()
-    model = rn.load_model("preactresnet18", classes=10).to(DEVICE)
-    first, second = torch.rand(2, 16, 3, 32, 32, device=DEVICE)
-    network = Classifier(model, first)
-
-    def gradients() -> list[Tensor]:
-        """Of one pass, of two passes at once, and of a gradient."""
-        a, b = first.clone().requires_grad_(), second.clone().requires_grad_()
-        logits, features = network(a)
-        (plain,) = torch.autograd.grad(logits.square().sum() + features.sum(), a)
-        both = torch.autograd.grad((network(a).logits * network(b).logits).sum(), [a, b])
-        (slope,) = torch.autograd.grad(network(a).logits.square().sum(), a, create_graph=True)
-        return [logits, plain, *both, *torch.autograd.grad(slope.square().sum(), a)]
-
-    errors = []
-    for _ in range(2):
-        for tensor in (*model.parameters(), model[1].weight):
-            tensor.data.mul_(1.1)  # which a recording must notice
-        with frozen(model), true_fp32():
-            ordinary = gradients()
-            with network.folded():
-                assert network._replaying, "nothing was recorded"
-                pairs = zip(gradients(), ordinary, strict=True)
-                errors += [float((ours - plain).norm() / plain.norm()) for ours, plain in pairs]
-    assert max(errors) < 0.02, errors
-    return f"logits and input gradients are within {max(errors):.0e} of an ordinary pass's"
 
 
 def fp16_keeps_gradients() -> str:
@@ -450,7 +419,6 @@ CHECKS: dict[str, Callable[[], str]] = {
     "TF32 flags afterwards": flags_still_follow,
     "tuned kernels": kernels_are_tuned,
     "pinned memory": pins_only_what_it_sends,
-    "CUDA graphs": replays_are_exact,
     "small gradients in fp16": fp16_keeps_gradients,
     "micro-batches": partial(is_robust, "at+sd+tart", accumulate=2),
     "a curve, on a subset": draws_a_curve,

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from .adapter import at_least_fp32, checked_logits, frozen, logits_of
 from .folding import Folds, find_folds, folded_copy
-from .graphs import Graphed, can_be_graphed
 from .int8 import levelled
 from ..runtime.device import DTYPES, out_of_memory
 from ..runtime.errors import InputError, unknown
@@ -123,8 +122,7 @@ class Classifier:
         self._logits_of: Callable[..., Tensor] = logits_of
         self._features: list[Tensor] = []
         self._folds: Folds = {}
-        self._graphed: Graphed | None = None
-        self._levelled = self._replaying = False
+        self._levelled = False
         if example is not None:
             self._tune(example, feature_layer, compile or is_compiled(self.model))
         self.group = group
@@ -146,8 +144,6 @@ class Classifier:
     def through(self, layers: nn.Module, batch: Tensor, hidden: bool = False) -> Output:
         """Call some `layers` as the whole is called. With `hidden`, their output has any shape."""
         forward: Any = partial(self._forward, _activations if hidden else self._logits_of, layers)
-        if self._replaying and layers is self.model:
-            forward = self._graphed
         if self._levelled:
             forward = partial(levelled, forward)
         return Output(*(self.group if self.splits else ALONE).sharded(forward, batch))
@@ -157,15 +153,12 @@ class Classifier:
         """A block in which a model in eval mode does the same with less work."""
         model = self.model
         self._levelled = int8 or self.precision == "fp16"  # which would lose small gradients
-        self._replaying = self._graphed is not None and self._graphed.refresh()
-        if not self._replaying:
-            self.model = folded_copy(model, self._folds, self._low, self.layout, int8)
+        self.model = folded_copy(model, self._folds, self._low, self.layout, int8)
         try:
             yield
         finally:
             self.model = model
             self._levelled = False
-            self._replaying = False
 
     def has_gradient(self, example: Tensor) -> bool:
         """Whether the logits can be differentiated with respect to the images."""
@@ -210,12 +203,6 @@ class Classifier:
         if compile:  # a copy of the function, since PyTorch compiles any one only eight times
             copy = FunctionType(logits_of.__code__.replace(), logits_of.__globals__)
             self._logits_of = torch.compile(copy)
-        if example.is_cuda and can_be_graphed(model):
-            self._graphed = Graphed(model, self._folded_pass)
-
-    def _folded_pass(self) -> Callable[[Tensor], Output]:
-        copy = folded_copy(self.model, self._folds, self._low, self.layout)
-        return partial(self._forward, self._logits_of, copy)
 
     def _keep_features(self, _: nn.Module, inputs: tuple[Any, ...]) -> None:
         self._features = [inputs[0]]
