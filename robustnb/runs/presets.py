@@ -201,9 +201,14 @@ def _modern(situation: Situation) -> Table:
 def _finetune(situation: Situation) -> Table:
     if not (situation.has_weights or may_be_trained(situation.model)):
         raise InputError("finetune needs a trained model: timm/NAME, hf/ORG/NAME, or weights.")
+
+    def gentle_rate(values: Any) -> float:
+        steps = values.epochs * situation.size / values.batch_size
+        return float(2e-5 * min(1, steps / 75))  # a shorter run could not undo its first steps
+
     return {
         "optimiser": "adamw",
-        "lr": 2e-3 if situation.has_batchnorm() else 2e-5,
+        "lr": 2e-3 if situation.has_batchnorm() else gentle_rate,
         "eps_warmup": 0.5,
         "attack_batchnorm": "batch",
         "schedule": "cosine",

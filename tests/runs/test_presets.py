@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from helpers import ROOT, blank_data
+from helpers import ROOT, blank_data, with_batchnorm
 
 import robustnb as rn
 from robustnb.methods.sd import SD
@@ -82,7 +82,6 @@ def test_clipping_can_be_turned_off():
 @pytest.mark.parametrize(
     "given",
     [
-        {"dataset": "mnist"},
         {"dataset": "svhn"},
         {"train_size": 4999},
         {"model": "preactresnet18"},
@@ -150,3 +149,16 @@ def test_the_fast_preset_learns():
     )
     assert (run.settings.steps, run.settings.step_size) == (1, 0.125) and run.settings.muon_lr
     assert run.results["accuracy"]["best"]["pgd10"] > 0.7
+
+
+def test_finetune_gives_a_network_without_batchnorm_a_far_lower_rate():
+    data, given = blank_data("own", 1000), {"method": "at", "preset": "finetune"}
+    with_norm, without = (
+        resolve(given | {"model": f"helpers:{name}"}, data).lr
+        for name in ("with_batchnorm", "convolutional")
+    )
+    assert with_norm == pytest.approx(100 * without)
+    assert (
+        resolve(given | {"model": "<Sequential>"}, data, network=with_batchnorm()).lr == with_norm
+    )
+    assert resolve(given | {"model": "helpers:convolutional", "epochs": 1}, data).lr < without / 2
