@@ -48,11 +48,13 @@ def trained(tmp_path_factory):
 
 @pytest.fixture
 def attacked(monkeypatch):
-    """The attack and the first row of each batch, other than those of the sanity checks."""
+    """The attack and the first row of each batch, other than in the sanity checks or validation."""
     attack, seen = runner.AttackRunner.attack, []
 
     def counted(self, name, clean, labels, batch=None):
-        seen.extend([(name, batch)] * (batch is not None and not name.startswith("clean")))
+        is_validation = self.classifier.head is not None
+        if batch is not None and not name.startswith("clean") and not is_validation:
+            seen.append((name, batch))
         return attack(self, name, clean, labels, batch or 0)
 
     monkeypatch.setattr(runner.AttackRunner, "attack", counted)

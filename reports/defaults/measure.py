@@ -110,5 +110,7 @@ for name in sys.argv[1:] or ROWS:
 table = stored().set_index("row")
 table = table.loc[[name for name in ROWS if name in table.index]]
 table["eps"] = table.eps.map(lambda eps: f"{255 * eps:.0f}/255" if eps < 0.05 else f"{eps:g}")
+for name in ("training images", "images attacked"):
+    table[name] = table[name].map("{:,.0f}".format)
 shown = table.drop(columns=["precision", "machine", "warnings"])
 fill_in(HERE / "README.md", {"results": markdown_table(shown, ".1f")})

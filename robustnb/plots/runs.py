@@ -113,12 +113,12 @@ def plot_attacked(
     def answers(predictions: Tensor) -> list[str]:
         pairs = zip(predictions[rows], labels[rows], strict=True)
         return [
-            f"says {classes[said][:11]}" + ("" if said == label else " \u00d7")
+            f"\u2192 {classes[said][:12]}" + ("" if said == label else " \u00d7")
             for said, label in pairs
         ]
 
-    truths = [classes[label][:13] for label in labels[rows]]
-    both = [f"is {truth}\n{answer}" for truth, answer in zip(truths, answers(before), strict=True)]
+    truths = [classes[label][:14] for label in labels[rows]]
+    both = [f"{truth}\n{answer}" for truth, answer in zip(truths, answers(before), strict=True)]
     name = f"PGD-20\nat {eps_text(float(threat.eps))}"
     change = magnified((moved - clean)[rows])
     pictures = {"clean": clean[rows], "change,\nmagnified": change, name: moved[rows]}

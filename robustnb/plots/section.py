@@ -133,7 +133,8 @@ def _captions(models: Models) -> dict[str, str]:
     for name, done in zip(numbered("examples", models), models, strict=True):
         captions[name] = (
             f"{done.label} under PGD-20 at {budget}. These are the first images that the attack "
-            "breaks, that resist it, and that are wrong already. A cross marks a wrong answer."
+            "breaks, that resist it, and that are wrong already. Over each is its class, "
+            "then the model's answer, with a cross if that is wrong."
         )
     return captions
 

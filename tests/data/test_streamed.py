@@ -133,7 +133,7 @@ def test_workers_that_are_spawned():
 
 def test_a_torch_dataset_trains_as_its_tensors_do(digits):
     pair = [torch.utils.data.TensorDataset(x / 255, y) for x, y in (digits.train, digits.test)]
-    given = {"model": "mlp", "eps": 0.1, "lr": 0.1, "augment": False}
+    given = {"model": "mlp", "eps": 0.1, "lr": 0.1, "augment": False, "eps_warmup": 0}
     runs = [
         tiny(**given, dataset=pair, stream=stream, workers=0, run_dir=f"{stream}")
         for stream in (True, False)

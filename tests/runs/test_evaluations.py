@@ -20,7 +20,7 @@ def test_the_command_line_saves_examples_that_break_what_worst_says(trained, dig
     line = ["evaluate", f"--run-dir={trained.path}", "--attacks=fgsm,cw", "--examples=x.npz"]
     assert main([*line, "--eps=0.15"]) == 0 and main(line) == 2
     saved = torch.tensor(np.load("x.npz")["images"])
-    worst = rn.evaluate(trained.model, *digits.test, 0.15, "fgsm,cw").survived["worst"]
+    worst = trained.evaluate("fgsm,cw", eps=0.15).survived["worst"]
     assert torch.equal(trained.model(saved).argmax(1) == digits.test_labels, worst)
     assert (saved - digits.test_images / 255).abs().max() <= 0.15 + 1e-6
 
@@ -51,9 +51,10 @@ def test_a_runs_evaluation_is_stored_and_equals_a_direct_one(digits, monkeypatch
     run = tiny(eval_size=50)
     results, given = run.results, {"attacks": "pgd10", "eps": 0.05, "restarts": 2}
     found = run.evaluate(checkpoint="last", **given)
-    direct = rn.evaluate(run.checkpoint("last"), *digits.test, eval_size=50, batch_size=64, **given)
-    monkeypatch.setattr("robustnb.runs.run.evaluate", None)
-    monkeypatch.setattr("robustnb.runs.run.load_dataset", None)
+    sizes = {"eval_size": 50, "subset": "first", "batch_size": 64}
+    direct = rn.evaluate(run.checkpoint("last"), *digits.test, **sizes, **given)
+    monkeypatch.setattr("robustnb.runs.evaluations.evaluate", None)
+    monkeypatch.setattr("robustnb.runs.run.read_for_run", None)
     before, again = contents(run.path), rn.load_run(run.path).evaluate(checkpoint="last", **given)
     for result in (found, again):
         torch.testing.assert_close(result.survived, direct.survived)
