@@ -10,10 +10,10 @@ __all__ = ['FAMILIES', 'MODEL_HELP', 'Kind', 'model_kind', 'is_users', 'may_be_t
 import inspect
 import re
 from collections.abc import Callable, Collection
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .adapter import copied
 from .networks import NETWORKS, plain_network
@@ -84,7 +84,7 @@ def robustbench_family(model: object) -> str | None:
 # %% ../../nbs/lib/models/build.ipynb #c05ade9b
 def build_model(
     model: str | nn.Module,
-    images: Tensor,
+    images: Any,  # a tensor, or images on disk
     classes: int | None,
     keys: Collection[str] = (),
     download: bool = True,
