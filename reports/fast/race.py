@@ -60,7 +60,8 @@ def ours(parameters: dict[str, Any]) -> tuple[torch.nn.Module, dict[str, float]]
 def scores(model: torch.nn.Module, slow: int | None) -> dict[str, float]:
     """Test accuracies in percent, with AutoAttack on `slow` images."""
     attacks = "fast,autoattack" if slow else "fast"
-    found = rn.evaluate(model, *DATA.test, attacks=attacks, eval_size=1000, autoattack_size=slow)
+    sizes = {"eval_size": 1000, "autoattack_size": slow, "subset": "first"}
+    found = rn.evaluate(model, *DATA.test, attacks=attacks, **sizes)
     kept = {"clean": "clean_all", "fast": "fast"} | ({"autoattack": "autoattack"} if slow else {})
     return {name: 100 * found.accuracy[key] for name, key in kept.items()} | {"n": slow}
 
