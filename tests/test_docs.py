@@ -66,8 +66,9 @@ COMMANDS = [
 ]
 
 
-def test_the_shell_examples_are_accepted():
+def test_the_shell_examples_are_accepted(monkeypatch):
     """Most need data or days, so they are read and checked, but not trained."""
+    monkeypatch.chdir(ROOT)  # where a configuration file's path starts
     for line in COMMANDS:
         command, *words = shlex.split(line, comments=True)
         parameters = parse([command, *words])[1]

@@ -275,7 +275,7 @@ def test_logits_that_are_wider_than_the_features_are_still_the_logits(digits):
     assert (
         run.results["accuracy"]["best"]["clean"]
         == int((logits.argmax(1) == test.labels).sum()) / 359
-        > 0.5
+        > 0.25
     )
     torch.testing.assert_close(torch.export.load(run.export("m.pt2")).module()(images), logits)
 

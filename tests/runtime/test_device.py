@@ -166,7 +166,7 @@ def test_a_recurrent_layer_is_attacked_without_cudnn():
 def test_on_a_cpu_a_model_may_use_cudnns_older_flags():
     def model(images):
         with torch.backends.cudnn.flags(enabled=False):
-            return images.flatten(1)
+            return 5 * images.flatten(1)
 
     assert rn.evaluate(model, torch.eye(2).view(2, 2, 1, 1), [0, 1], attacks="fgsm").accuracy[
         "worst"
