@@ -23,6 +23,7 @@ from robustnb.models.networks import NETWORKS
 from robustnb.outputs import fill_in
 from robustnb.plots.pages import markdown_table
 from robustnb.runs.config import GENERAL, read_parameters
+from robustnb.runs.config_files import with_config_file
 from robustnb.runs.evaluate_models import EvaluationSettings
 from robustnb.runtime.options import parameters_of
 from robustnb.studies.compare import StudySettings
@@ -75,6 +76,7 @@ def test_the_shell_examples_are_accepted(monkeypatch):
         if command == "train":
             read_parameters(parameters)
         elif command == "compare":
+            parameters = with_config_file(parameters.pop("config", None), parameters)
             asked = {name: parameters.pop(name, default) for name, default in StudySettings()}
             for row in configurations(asked["methods"], asked["sweep"], parameters):
                 read_parameters(row.parameters)
