@@ -46,6 +46,7 @@ _AS_BEFORE = {
     "eps_warmup": 0.0,
     "eps_scale": 1.0,
     "eval_batch_size": None,
+    "validate_every": 1,
 }
 
 

@@ -15,6 +15,7 @@ from itertools import chain, repeat
 from typing import Any
 
 import matplotlib.pyplot as plt
+import pandas as pd
 import seaborn as sns
 import torch
 from matplotlib.axes import Axes
@@ -76,8 +77,9 @@ def legend_above(figure: Figure, axes: Axes, **options: Any) -> None:
 
 
 def over_epochs(axes: Axes, epochs: Any, values: Any, **style: Any) -> None:
-    """One curve, with whole-numbered ticks and at most a dozen markers."""
-    axes.plot(epochs, values, markevery=max(1, len(epochs) // 12), **style)
+    """One curve through the values that are not NaN, with about a dozen markers."""
+    curve = pd.Series(list(values), list(epochs)).dropna()
+    axes.plot(curve.index, curve, markevery=max(1, len(curve) // 12), **style)
     axes.set_xlabel("epoch")
     axes.locator_params(axis="x", integer=True)
 

@@ -103,7 +103,7 @@ def analyse_all(
 def tracked_epochs(runs: Mapping[str, Run]) -> pd.DataFrame:
     """The histories of the runs that tracked their geometry, with the gaps added."""
     tables = [
-        run.history.assign(run=label)
+        run.history.dropna(subset="val_robust").assign(run=label)
         for label, run in runs.items()
         if run.settings.evaluation.track_geometry
     ]

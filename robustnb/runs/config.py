@@ -106,6 +106,9 @@ class EvaluationConfig(Options):
     eval_eps: float | None = option(
         None, "The epsilon of validation and evaluation. Unset: eps.", gt=0
     )
+    validate_every: int = option(
+        1, "Attack the validation images after every so many epochs, and after the last.", ge=1
+    )
     eval_size: int | None = option(None, "Attack only so many test images. Unset: all.", ge=1)
     autoattack_size: int | None = option(
         None, "The same for AutoAttack alone. fast then attacks them all.", ge=1

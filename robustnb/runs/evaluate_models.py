@@ -36,14 +36,14 @@ from ..outputs import OVERWRITE_HELP, Report, command_line
 from .config_files import TRUST_HELP
 from robustnb.runs.evaluations import (
     ImageChoice,
+    RunTarget,
     Scored,
-    evaluate_run,
-    images_for,
     reading_of,
     scored_images,
+    settings_on,
 )
 from .logging import accuracy_table
-from .run import Run, labelled, load_run, seen_by
+from .run import labelled, load_run, seen_by
 from ..runtime.device import pick_device
 from ..runtime.errors import InputError, recorded_warnings
 from ..runtime.files import fingerprint, project_root, replacing, require_writable
@@ -73,7 +73,7 @@ class EvaluationSettings(ImageChoice, AttackSettings):
         None, "For a transfer attack: a second run folder, or package.module:function."
     )
     cache_dir: str | None = option(
-        None, "Where an evaluation of weights keeps its progress. Unset: runs/cache."
+        None, "Where an evaluation keeps its progress. Unset: in the run, or else runs/cache."
     )
     report_dir: str | None = option(
         None, "Write the tables and figures there. budgets then defaults to 1/4 to 2 times eps."
@@ -147,32 +147,18 @@ def _from_runs(given: Mapping[str, Any]) -> list[Subject]:
     runs = labelled([load_run(path, trust_code=trusts) for path in _paths(given["run_dir"])])
 
     typed, choice = _fields(given, AttackSettings), _fields(given, ImageChoice)
-    if "dataset" in choice:
-        typed.setdefault("subset", usual_subset(bool(standard_name(choice["dataset"]))))
-    each = {label: run.attack_settings(**typed) for label, run in runs.items()}
+    each = {label: settings_on(run, choice, typed) for label, run in runs.items()}
     first = _with_a_curve(next(iter(each.values())), given)
 
     subjects = []
-    checkpoint = given.get("checkpoint", "best")
     for label, run in runs.items():
         if (each[label].eps, each[label].norm) != (first.eps, first.norm):
             raise InputError("These runs have different epsilons or norms. Give eps and norm.")
         settings = first.changed(seed=each[label].seed, batch_size=each[label].batch_size)
-        scored = images_for(run, choice)
-        attack = _attack_on(run, checkpoint, settings, choice, scored)
-        subjects.append(Subject(label, run.checkpoint(checkpoint), scored, settings, attack))
+        target = RunTarget(run, given.get("checkpoint", "best"), choice)
+        attack = partial(target.attack, settings, cache_dir=given.get("cache_dir"))
+        subjects.append(Subject(label, target.model, target.scored, settings, attack))
     return subjects
-
-
-def _attack_on(
-    run: Run, checkpoint: str, settings: AttackSettings, choice: Mapping[str, Any], scored: Scored
-) -> Callable[..., Evaluation]:
-    everything = len(scored.samples.labels)
-    options = dict(settings) | dict(choice)
-    for name in ("eval_size", "autoattack_size"):  # whose None would leave the run's own
-        if options[name] is None and getattr(run.settings.evaluation, name):
-            options[name] = everything
-    return partial(evaluate_run, run, options.pop("attacks"), checkpoint, options, scored=scored)
 
 # %% ../../nbs/lib/runs/evaluate_models.ipynb #56a5bede
 def _in_the_models_classes(

@@ -107,10 +107,11 @@ def fit(
         group.broadcast(training.buffers())  # each BatchNorm has seen only its process's rows
         row = {"epoch": epoch + 1, "train_seconds": time.perf_counter() - began}
         row["lr"] = float(training.optimiser.param_groups[0]["lr"])
-        row |= means | validate(training)
+        figures, latest = validate(training, epoch + 1)
+        row |= means | figures
         history.append(row)
         row["best_epoch"] = best_epoch(
-            training, history, partial(group.on_rank_zero, folder.best_weights)
+            training, history, latest, partial(group.on_rank_zero, folder.best_weights)
         )
 
         state = {"history": history, "trainer": training.state_dict()}

@@ -7,6 +7,7 @@ __all__ = ['sizes_text', 'settings_text', 'opening_text', 'Turn', 'Progress', 'a
            'tensorboard_callback']
 
 # %% ../../nbs/lib/runs/logging.ipynb #8a836d27
+import math
 import textwrap
 import time
 import warnings
@@ -113,9 +114,10 @@ class Progress:
         pace = (now - self._began) / (row["epoch"] - self._first_epoch)
         if self.turn is None or now - self._said_at > 300:
             self._said_at = now
+            robust = "" if math.isnan(row["val_robust"]) else f", PGD-10 {row['val_robust']:.1%}"
             log(
                 f"epoch {row['epoch']:>{len(str(epochs))}}/{epochs}  loss {row['base_loss']:.3f}  "
-                f"validation: clean {row['val_clean']:.1%}, PGD-10 {row['val_robust']:.1%}  "
+                f"validation: clean {row['val_clean']:.1%}{robust}  "
                 f"{duration(pace * (epochs - row['epoch']))} left"
             )
         for warning in training_warnings(row, self.training.config):
@@ -128,7 +130,7 @@ class Progress:
         config = self.training.config
         one_pass = step_seconds / training.loader.batch_size / (2 * config.step.steps + 3)
         validation = 44 * len(training.validation.labels) * one_pass
-        step_seconds += validation / len(training.loader)
+        step_seconds += validation / config.evaluation.validate_every / len(training.loader)
 
         steps_left = training.total_steps - steps_done
         text = f"Expected time: {duration(steps_left * step_seconds)} of training"
@@ -170,7 +172,8 @@ def tensorboard_callback(folder: Path, done: Iterable[Row]) -> Iterator[Callable
 
     def write(row: Row, _: object = None) -> None:
         for name in row.keys() - {"epoch"}:
-            writer.add_scalar(name, row[name], row["epoch"])
+            if not math.isnan(row[name]):
+                writer.add_scalar(name, row[name], row["epoch"])
         writer.flush()
 
     with SummaryWriter(str(folder), purge_step=0) as writer:

@@ -99,15 +99,30 @@ _MNIST: Table = {
 }
 
 
+def _validate_every(situation: Situation) -> Callable[[Any], int]:
+    """So seldom that the attacks of validation take at most a tenth of training's passes."""
+
+    def epochs(values: Any) -> int:
+        if values.track_geometry:
+            return 1
+        training = situation.size * (2 * values.steps + 3)
+        validation = 70 * values.val_size  # if no image is broken
+        return int(math.ceil(10 * validation / training))
+
+    return epochs
+
+
 def _sgd(situation: Situation) -> Table:
     table: Table = {
         "epochs": situation.epochs_for(350_000),
         "batch_size": 128 if situation.size >= 5000 else 64 if situation.size >= 500 else 16,
         "flip": situation.dataset in ("cifar10", "cifar100", "tiny-imagenet"),
         "autoattack_size": 128,
+        "validate_every": _validate_every(situation),
     }
     if situation.dataset == "digits":
         table |= {"epochs": 10, "lr": 0.1, "augment": False, "attacks": "pgd20,fast"}
+        table["validate_every"] = 1  # which takes under a second
     if situation.dataset == "svhn" or not situation.small_model:
         # With batches of 16, torchvision's ResNet-18 diverges at 0.05.
         table["lr"] = lambda values: float(np.interp(values.batch_size, (16, 32), (0.01, 0.05)))
@@ -119,7 +134,7 @@ def _sgd(situation: Situation) -> Table:
         table |= _MNIST
     if not situation.data.bounded:  # a toy problem
         table |= {"model": "mlp", "lr": 0.05, "augment": False}
-        table |= {"attacks": "pgd20", "tart_tangent": "exact"}
+        table |= {"attacks": "pgd20", "tart_tangent": "exact", "validate_every": 1}
     return table
 
 # %% ../../nbs/lib/runs/presets.ipynb #242b6fe3
@@ -222,6 +237,7 @@ def _finetune(situation: Situation) -> Table:
         "flip": True,
         "attacks": "pgd20,fast",
         "autoattack_size": 128,
+        "validate_every": _validate_every(situation),
     }
 
 

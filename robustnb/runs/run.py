@@ -265,7 +265,15 @@ class Run:
         """
         from robustnb.runs.evaluations import evaluate_run  # which imports this module
 
-        return evaluate_run(self, attacks, checkpoint, options, source, keep_examples, group)
+        return evaluate_run(
+            self,
+            attacks,
+            checkpoint,
+            options,
+            source=source,
+            keep_examples=keep_examples,
+            group=group,
+        )
 
     def predict(self, images: Any, checkpoint: str = "best", device: str = "auto") -> pd.DataFrame:
         """A row an image: its `file`, the model's `label` for it, and that label's `probability`.

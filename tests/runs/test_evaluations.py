@@ -111,3 +111,18 @@ def test_runs_that_cannot_share_a_table_are_refused():
 def test_budgets_are_in_the_runs_own_norm(short_search):
     path = tiny(model="mlp", norm="l2", eps=0.5, eval_size=10).path
     assert 1.5 in evaluate_one(run_dir=path, attacks="fgsm", budgets="1.5").result.curve
+
+
+def test_a_run_says_which_images_of_another_data_set_it_leaves_out(trained, digits, capsys):
+    seen, new = trained.trained_on().take(slice(20)), digits.test.take(slice(30))
+    images, labels = (torch.cat(pair).numpy() for pair in zip(seen, new, strict=True))
+    np.savez("mixed.npz", images=images[:, 0], labels=labels)
+    for _ in ("new", "stored"):
+        found = trained.evaluate("fgsm", dataset="mixed.npz", split="all")
+        assert len(found.labels) == 30 and found.warnings[0].startswith("Left out")
+        assert found.warnings[0] in capsys.readouterr().out
+
+
+def test_a_run_keeps_its_progress_in_a_cache_dir_that_is_given(trained, tmp_path):
+    evaluate_one(run_dir=trained.path, attacks="pgd3", cache_dir="progress")
+    assert len(list((tmp_path / "progress").glob("*.json"))) == 1

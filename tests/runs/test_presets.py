@@ -55,7 +55,7 @@ def test_quick_takes_one_long_step_and_muon():
         ({"norm": "l2"}, {"eps", "step_size", "eval_eps"}),
         ({"eval_eps": 0.05}, set()),
         ({"epochs": 11}, set()),
-        ({"steps": 3}, {"step_size"}),
+        ({"steps": 3}, {"step_size", "validate_every"}),
         ({"lr": 0.03}, {"muon_lr"}),
         ({"batch_size": 24}, {"sd_d", "sd_k"}),
     ],

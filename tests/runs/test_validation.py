@@ -1,6 +1,8 @@
 """Which epoch is the best, and the failures that validation reveals."""
 
 import re
+from collections import Counter
+from traceback import walk_stack
 from itertools import product
 
 import pytest
@@ -46,6 +48,34 @@ def test_an_epoch_that_leads_by_luck_gives_way_to_the_last():
     torch.testing.assert_close(weights(run.path, "best"), weights(run.path), rtol=0, atol=0)
 
 
+def test_an_epoch_without_attacks_has_clean_figures_and_changes_no_weight(capsys):
+    always = tiny(model="mlp", epochs=5).history
+    capsys.readouterr()
+    run = tiny(model="mlp", epochs=5, validate_every=2)
+    attacked = run.history.dropna()
+    assert attacked.epoch.tolist() == [2, 4, 5] and capsys.readouterr().out.count("PGD-10") == 3
+    assert attacked.val_margin.equals(always.val_margin[attacked.index])
+    assert run.history[["loss", "val_clean"]].equals(always[["loss", "val_clean"]])
+    curves = run.plot_training().axes[1].lines
+    assert sorted(len(curve.get_xdata()) for curve in curves) == [3, 3, 5, 5]
+
+
+def test_validations_attacks_take_a_tenth_of_trainings_passes_at_most(digits):
+    """On a user's own data, and with an attack that breaks nothing, which is the dearest."""
+    own = rn.Dataset("own", *digits.train.take(slice(300)), *digits.test, digits.classes)
+    passes = Counter()
+
+    def count(_, inputs):
+        in_validation = any(frame.f_code.co_name == "validate" for frame, _ in walk_stack(None))
+        passes[in_validation] += len(inputs[0]) * inputs[0].requires_grad
+
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+    model.register_forward_pre_hook(count)
+    rn.train(dataset=own, model=model, eps=1e-4, epochs=20, attacks="none", augment=False)
+    steps = passes[False] / 2  # images, since each takes two steps of attack
+    assert 0.03 < 2 * passes[True] / (7 * steps) < 0.1
+
+
 def test_the_sign_test_agrees_with_scipy():
     for wins, losses in product(range(1, 120, 7), range(0, 90, 3)):
         correct = torch.tensor([True] * wins + [False] * losses + [True, False])
@@ -77,10 +107,10 @@ def test_one_validation_image_raises_no_warning(recwarn):
 def test_a_collapse_that_training_recovers_from_is_not_among_the_results(monkeypatch):
     epochs = iter([(0.3, 0.5), (0.1, 1.0), (0.6, 0.2)])
 
-    def measure(_):
+    def measure(training, epoch):
         accuracy, top_share = next(epochs)
         row = dict.fromkeys(("val_clean", "val_fgsm", "val_robust"), accuracy)
-        return row | {"val_top_share": top_share}
+        return row | {"val_top_share": top_share}, validation.validate(training, epoch)[1]
 
     monkeypatch.setattr(fit, "validate", measure)
     with pytest.warns(RuntimeWarning, match="collapsed"):
