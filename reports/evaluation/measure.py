@@ -46,7 +46,6 @@ def figures(name: str, model: nn.Module, task: dict[str, Any], attack: str, coun
             "definition": stages,
             "clean": found.accuracy.get("clean_all", found.accuracy["clean"]),
             "survived": as_digits(found.correct[attack]),
-            "seconds": found.seconds[attack],
             "warnings": found.warnings,
         }
         write_json(file, stored)
@@ -60,7 +59,7 @@ def against_autoattack(name: str, model: nn.Module, task: dict[str, Any], count:
         "n": count,
         "fast": fast["survived"].mean().item(),
         "AutoAttack": full["survived"].mean().item(),
-        "time, fast / AutoAttack": f"{fast['seconds']:.0f} s / {full['seconds']:.0f} s",
+        "broken by AutoAttack alone": int((fast["survived"] > full["survived"]).sum()),
         "fast warns": "yes" if fast["warnings"] else "no",
     }
 
@@ -88,7 +87,7 @@ def published_row(name: str, folder: Path) -> dict[str, Any]:
 mnist = {"dataset": "mnist", "eps": EPS}
 tables = {
     "published": {name: published_row(name, Path(sys.argv[1])) for name in PUBLISHED},
-    "kinds": {name: against_autoattack(name, make(), mnist, 250) for name, make in KINDS.items()},
+    "kinds": {name: against_autoattack(name, make(), mnist, 100) for name, make in KINDS.items()},
 }
 for name, rows in tables.items():
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("model")

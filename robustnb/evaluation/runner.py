@@ -94,11 +94,27 @@ class AttackRunner:
             if not len(rows):
                 return
             if "search" in stage:
-                search = Search(self.classifier, clean[rows], labels[rows], self.threat, generator)
-                yield rows, search.with_gradients(**stage["search"])
-                yield rows, search.with_queries(**stage["search"])
+                yield from self._searches(stage["search"], clean, labels, correct, generator)
             else:
                 yield rows, self._run(stage, clean[rows], labels[rows], generator)
+
+    def _searches(
+        self,
+        effort: Stage,
+        clean: Tensor,
+        labels: Tensor,
+        correct: Tensor,
+        generator: torch.Generator,
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """`fast`; and again for any image that it fooled so narrowly that another batch did not."""
+        rows = correct.nonzero()[:, 0]
+        for _ in range(3):
+            search = Search(self.classifier, clean[rows], labels[rows], self.threat, generator)
+            yield rows, search.with_gradients(**effort)
+            yield rows, search.with_queries(**effort)
+            rows = rows[search.broken & (correct[rows] > 0)]
+            if not len(rows):
+                return
 
     def _run(
         self, stage: Stage, clean: Tensor, labels: Tensor, generator: torch.Generator

@@ -7,21 +7,26 @@ __all__ = ['FAST', 'Rounds', 'decay_step', 'Search']
 
 # %% ../../nbs/lib/evaluation/search.ipynb #862b6a33
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..attacks.objectives import other_classes
-from ..attacks.pgd import Attack, Threat, per_sample, pgd
+from ..attacks.pgd import Attack, Threat, pgd
 from .borrowing import are_probabilities
+from .scout import scout_of
 from ..models.classifier import Classifier, Output
 
 # %% ../../nbs/lib/evaluation/search.ipynb #4cc6af7d
 FAST = {
-    "survey": 8,  # steps towards each rival
+    "rivals": 9,
+    "survey": 8,  # steps towards a rival
     "restarts": [[3, 20], [6, 30], [9, 50], [18, 50]],  # runs of PGD, and steps in each
+    "glance": 10,  # queries for every image
     "queries": [100, 200, 400, 800, 1600, 3200],
 }
 Rounds = Sequence[Sequence[int]]
@@ -63,101 +68,145 @@ class Search:
     @torch.no_grad()
     def __post_init__(self) -> None:
         self._takes_logs = are_probabilities(self.classifier(self.clean).logits)
-        logits = self._logits(self.clean)
+        logits = self._logits(self.classifier, self.clean)
         self.gaps = _gaps(logits, self.labels)  # the least seen, to each rival
         self.margin = self.gaps.amin(1)
         self.best = self.clean.clone()
         self.broken = logits.argmax(1) != self.labels
+        self.reach = torch.zeros_like(self.margin)
+        self._largest_gain = self.margin.new_zeros(())  # of the last round
 
-    def with_gradients(self, survey: int, restarts: Rounds, **_: object) -> Tensor:
-        """A short PGD towards each rival class, and then rounds of restarts."""
-        self._targeted_pgd(~self.broken, self.gaps.argmin(1), survey, self.clean)
-        self._restart(~self.broken, min(9, self.gaps.shape[1] - 1), survey)
-        self._in_rounds(self._restart, restarts)
+    def with_gradients(self, rivals: int, survey: int, restarts: Rounds, **_: object) -> Tensor:
+        """The survey, and then rounds of restarts."""
+        rivals = min(rivals, self.gaps.shape[1] - 1)
+        with scout_of(self.classifier, self.clean, self.labels) as scout:
+            self._survey(scout, rivals, survey)
+        self._in_rounds(partial(self._restart, rivals), restarts)
         return self.best
 
-    def with_queries(self, queries: Sequence[int], **_: object) -> Tensor:
-        """Rounds of queries, each followed by a short PGD from where they ended."""
+    def with_queries(self, glance: int, queries: Sequence[int], **_: object) -> Tensor:
+        """A few queries for every image, and then rounds of them, each followed by a short PGD."""
 
         def queries_and_pgd(chosen: Tensor, count: int) -> None:
             self._query(chosen, count)
-            self._targeted_pgd(chosen, self.gaps.argmin(1), 10, self.best)
+            self._pursue(self.classifier, *self._pairs(chosen, 1), 10, self.best)
 
+        with self._round():
+            self._query(~self.broken, glance)
         self._in_rounds(queries_and_pgd, [[count] for count in queries])
         return self.best
 
-    def _in_rounds(self, move: Callable[..., None], rounds: Rounds) -> None:
-        chosen = ~self.broken
-        earlier = self.margin.new_zeros(())
-        for effort in rounds:
-            before = self.margin.clone()
-            move(chosen, *effort)
-            gain = (before - self.margin).nan_to_num(0, 0)
-            reach = (4 * gain).maximum(gain.max().maximum(earlier))
-            chosen = self.margin <= reach
-            earlier = gain.max()
+    def _survey(self, scout: Classifier, rivals: int, steps: int) -> None:
+        self._pursue(scout, *self._pairs(~self.broken, rivals), 1, self.clean)
+        with self._round():
+            self._pursue(scout, *self._pairs(~self.broken, 1), steps, self.clean)
 
-    def _restart(self, chosen: Tensor, restarts: int, steps: int) -> None:
-        """PGD towards each image's nearest rivals in turn, up to nine of them."""
-        rivals = self.gaps.argsort(1)[:, : min(9, self.gaps.shape[1] - 1)]
-        for number in range(restarts):
-            self._targeted_pgd(chosen, rivals[:, number % rivals.shape[1]], steps)
+        rows, targets = self._pairs(~self.broken, rivals)
+        is_near = self.gaps[rows, targets] <= self.reach[rows]
+        self._largest_gain.zero_()  # what many steps gain over one says nothing of restarts
+        with self._round():
+            self._pursue(scout, rows[is_near], targets[is_near], steps)
+
+    def _in_rounds(self, move: Callable[..., None], rounds: Rounds) -> None:
+        standing = self._robust(~self.broken)
+        in_sample = torch.zeros_like(self.broken)
+        in_sample[standing[:: max(1, min(8, len(standing) // 12))]] = True
+        for effort in rounds:
+            chosen = (self.margin <= self.reach) | in_sample
+            with self._round():
+                move(chosen, *effort)
+            in_sample.zero_()
+
+    @contextmanager
+    def _round(self) -> Iterator[None]:
+        """A block whose gains set each image's reach."""
+        before = self.margin.clone()
+        yield
+        gain = (before - self.margin).nan_to_num(0, 0)
+        self.reach = (4 * gain).maximum(2 * gain.max().maximum(self._largest_gain))
+        self._largest_gain = gain.max()
+
+    def _pairs(self, chosen: Tensor, rivals: int) -> tuple[Tensor, Tensor]:
+        """Rows and classes: each robust image with its nearest rival, then with its next."""
+        rows = self._robust(chosen)
+        nearest = self.gaps[rows].argsort(1)[:, :rivals]
+        return rows.repeat(rivals), nearest.T.flatten()
+
+    def _restart(self, rivals: int, chosen: Tensor, restarts: int, steps: int) -> None:
+        """PGD from random points, towards each image's nearest rivals in turn."""
+        rows, targets = self._pairs(chosen, rivals)
+        turns = torch.arange(restarts * len(rows) // rivals, device=rows.device) % max(1, len(rows))
+        self._pursue(self.classifier, rows[turns], targets[turns], steps)
+
+    def _pursue(
+        self,
+        guide: Classifier,
+        rows: Tensor,
+        targets: Tensor,
+        steps: int,
+        start: Tensor | None = None,
+    ) -> None:
+        """Targeted PGD for each row and class, in batches that stay full as images fall."""
+        size = len(self.clean)
+        while len(rows):
+            points = self._targeted_pgd(guide, rows[:size], targets[:size], steps, start)
+            self._note(rows[:size], points)
+            waiting = ~self.broken[rows]
+            waiting[:size] = False
+            rows, targets = rows[waiting], targets[waiting]
 
     def _targeted_pgd(
-        self, chosen: Tensor, rivals: Tensor, steps: int, start: Tensor | None = None
-    ) -> None:
-        """PGD towards each image's class in `rivals`, from `start` or else a random point."""
-        rows = self._robust(chosen)
-        if not len(rows):
-            return
-        clean = self.clean[rows]
-        pairs = torch.stack([self.labels, rivals], 1)[rows]
+        self, guide: Classifier, rows: Tensor, targets: Tensor, steps: int, start: Tensor | None
+    ) -> Tensor:
+        """From each row's `start`, or else from a random point, until `guide` is fooled."""
+        clean, labels = self.clean[rows], self.labels[rows]
+        pairs = torch.stack([labels, targets], 1)
         noisy = self.threat.clip(clean + self.threat.noise(clean, self.generator))
-        points = noisy if start is None else start[rows]
 
-        def before_step(step: int, iterate: Tensor) -> None:
-            nonlocal points
-            decay_step(plan, step)
-            points = iterate.detach()
-
-        plan = Attack(self.threat, points, [], steps + 1, 0, narrow=before_step)
+        plan = Attack(self.threat, noisy if start is None else start[rows], [], steps, 0)
+        plan.narrow = lambda step, _: decay_step(plan, step)
         plan.objectives.append(lambda output: output.logits.gather(1, pairs).diff().mean())
-        plan.watchers.append(lambda _, output: self._note(rows, points, output.logits.detach()))
-        pgd(lambda images: Output.of(self._logits(images)), clean, plan)
+        plan.watchers.append(lambda _, output: output.logits.argmax(1) == labels)
+        return pgd(lambda images: Output.of(self._logits(guide, images)), clean, plan)
 
-    @torch.no_grad()
     def _query(self, chosen: Tensor, queries: int) -> None:
         whole = torch.ones_like(self.clean[:1])
         length = 2 * self.threat.eps / self.threat.distance(whole, 0 * whole)
-        for _ in range(queries):
+        asked = 0
+        while asked < queries:
             rows = self._robust(chosen)
             if not len(rows):
                 return
+            # In a long round few queries gain, so little is lost by asking several at once.
+            at_once = max(1, min(queries // 100, len(self.clean) // len(rows), 16))
+            rows = rows.repeat(at_once)
             best = self.best[rows]
             project = self.threat.projection(self.clean[rows])
-            points = project(best + length * _random_squares(best, self.generator))
-            self._note(rows, points, self._logits(points))
+            self._note(rows, project(best + length * _random_squares(best, self.generator)))
+            asked += at_once
 
-    def _logits(self, images: Tensor) -> Tensor:
-        logits = self.classifier(images).logits
+    def _logits(self, classifier: Classifier, images: Tensor) -> Tensor:
+        logits = classifier(images).logits
         # The margins of probabilities would all be about one.
         return logits.clamp_min(1e-37).log() if self._takes_logs else logits
 
     def _robust(self, chosen: Tensor) -> Tensor:
         return (chosen & ~self.broken).nonzero()[:, 0]
 
-    def _note(self, rows: Tensor, points: Tensor, logits: Tensor) -> Tensor:
-        """Keep the `points` that are better. Returns which of `rows` are still robust."""
+    @torch.no_grad()
+    def _note(self, rows: Tensor, points: Tensor) -> None:
+        """Ask the model about `points` of robust images, and keep the best of each row's."""
+        logits = self._logits(self.classifier, points)
         labels = self.labels[rows]
-        broken = self.broken[rows]
-        gaps = _gaps(logits, labels)
-        margin = gaps.amin(1)
-        fooled = logits.argmax(1) != labels
-        better = (fooled | (margin <= self.margin[rows])) & ~broken
+        gaps = _gaps(logits, labels).nan_to_num(torch.inf, torch.inf)
+        self.gaps.scatter_reduce_(0, rows[:, None].expand_as(gaps), gaps, "amin")
 
-        # `where`, since a GPU would have to stop to count the rows of a mask.
-        self.gaps[rows] = self.gaps[rows].minimum(gaps)
-        self.best[rows] = points.where(per_sample(better, points), self.best[rows])
-        self.margin[rows] = margin.clamp_min(0).where(better, self.margin[rows])
-        self.broken[rows] = broken | fooled
-        return ~self.broken[rows]
+        fooled = (logits.argmax(1) != labels) & logits.isfinite().all(1)
+        margins = gaps.amin(1).masked_fill(fooled, -1)
+        least = self.margin.scatter_reduce(0, rows, margins, "amin")
+        better = (margins == least[rows]).nonzero()[:, 0]
+        # Of equal points, one is taken whole. Writing several to a row could mix their pixels.
+        winner = torch.full_like(self.labels, -1).scatter_reduce(0, rows[better], better, "amax")
+        self.best[winner >= 0] = points[winner[winner >= 0]]
+        self.broken |= least < 0
+        self.margin = least.clamp_min(0)
