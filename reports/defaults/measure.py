@@ -68,8 +68,8 @@ ROWS: dict[str, Callable[[], dict[str, Any]]] = {
     "ResNet-18": tuned("timm/resnet18.a1_in1k", 64),
     "DINOv2, head alone": tuned("hf/facebook/dinov2-small", 56, **HEAD_ALONE),
     "DINOv2": tuned("hf/facebook/dinov2-small", 56),
-    "ViT, head alone": tuned("hf/google/vit-base-patch16-224", 224, **HEAD_ALONE),
-    "ViT": tuned("hf/google/vit-base-patch16-224", 224),
+    "ViT, head alone": tuned("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", 224, **HEAD_ALONE),
+    "ViT": tuned("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", 224),
 }
 
 
