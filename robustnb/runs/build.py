@@ -25,7 +25,6 @@ from ..evaluation.settings import usual_subset
 from ..methods.catalogue import BUILT_IN, parse_method
 from ..migrations import RUN_FORMAT, earlier_fingerprints
 from ..models.adapter import train_mode
-from ..models.int8 import has_int8
 from ..models.load import count_outputs, open_model
 from ..models.provenance import Hashes, union
 from ..models.weights import classes_beside
@@ -51,6 +50,7 @@ from ..runtime.errors import InputError, recorded_warnings, require_package
 from ..runtime.files import project_root
 from ..runtime.group import join_group
 from ..runtime.randomness import seeded
+from ..training.trainer import int8_pays
 
 # %% ../../nbs/lib/runs/build.ipynb #04a19c94
 @dataclass(frozen=True)
@@ -154,11 +154,8 @@ def _select(data: Dataset, config: Config, request: Request, model: nn.Module) -
 
 # %% ../../nbs/lib/runs/build.ipynb #46f4ddda
 def _int8_pays(config: Config, device: torch.device) -> bool:
-    step = config.step
-    no_bf16 = step.precision == "auto" and pick_precision("auto", device) == "fp32"
-    large = re.fullmatch(r"preactresnet18|wrn-\d+-\d\d", config.network.model) is not None
-    tried = config.method.split("+")[0] == "at" and step.norm == "linf" and step.steps >= 5
-    return no_bf16 and large and tried and device.type == "cpu" and has_int8()
+    is_large = re.fullmatch(r"preactresnet18|wrn-\d+-\d\d", config.network.model) is not None
+    return is_large and int8_pays(config.step, config.method.split("+")[0], device)
 
 
 def on_this_machine(config: Config) -> Config:
