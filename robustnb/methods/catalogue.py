@@ -17,6 +17,7 @@ from .fat import FAT
 from .fs import FS
 from .gairat import GAIRAT
 from .gmd import GMD
+from .hat import HAT
 from .interface import AT, AddOn, Base, Clean, Part
 from .las import LAS
 from .lat import LAT
@@ -38,7 +39,7 @@ from ..runtime.options import Parameter, imported, parameters_of, read_all
 # %% ../../nbs/lib/methods/catalogue.ipynb #8b3ac0b5
 BUILT_IN: tuple[type[Part], ...] = (
     *(Clean, AT, TRADES, MART, GAIRAT, FS, FAT, SAT, LBGAT, Bilateral, LAT, NFGSM, NuAT, PGI),
-    *(AWP, LAS, RAT, SD, SCR, GMD, TART),
+    *(AWP, LAS, RAT, SD, SCR, GMD, TART, HAT),
 )
 PARTS: dict[str, type[Part]] = {part.name: part for part in BUILT_IN}
 P = TypeVar("P", bound=type[Part])

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import tiny, weights
+from helpers import tiny, weights, with_batchnorm
 
 import robustnb as rn
 from robustnb.methods import las as las_module
@@ -223,3 +223,24 @@ def test_las_strategy_update(monkeypatch):
 @pytest.mark.parametrize("method", ["lbgat", "at+las"])
 def test_helper_networks_stay_out_of_the_classifier(method):
     assert weights(tiny(method=method, epochs=1).path).keys() == weights(tiny(epochs=1).path).keys()
+
+
+def test_hat(digits):
+    model = with_batchnorm().eval()
+    optimiser = torch.optim.SGD(model.parameters(), 0)
+    given = {"eps": 0.3, "steps": 3, "precision": "fp32", "hat_teacher": "mlp"}
+    with pytest.raises(rn.InputError, match="teacher on one batch"):
+        rn.Trainer(model, "trades+hat", optimiser, **given).step(*digits.test)
+
+    trainer = rn.Trainer(model, "trades+hat", optimiser, sample=digits.train, **given)
+    hat, steps = trainer.method.parts[1], []
+    hat.select = steps.append
+    x, y = digits.test_images / 255, digits.test_labels
+    loss = trainer.step(x, y)["loss"]
+
+    teacher, adversarial = hat.network.model, steps[0].adversarial
+    assert (teacher(x).argmax(1) == y).float().mean() > 0.9
+    p, q = model.train()(x).softmax(1), model(adversarial).softmax(1)
+    helper = F.cross_entropy(model(2 * adversarial - x), teacher(adversarial).argmax(1))
+    literal = F.nll_loss(p.log(), y) + 2.5 * (p * (p / q).log()).sum(1).mean() + 0.5 * helper
+    torch.testing.assert_close(loss, literal)
