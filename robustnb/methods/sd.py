@@ -192,23 +192,25 @@ class SD(AddOn):
 
     def penalty(self, step: Step) -> Tensor | None:
         d, k = self.normalisers
-        shrunk, spanned = self._terms(step, step.output)
+        shrunk, spanned = self.terms(step, step.output)
         step.notes |= {"sd_shrink": shrunk, "sd_span": spanned, "sd_d": d, "sd_k": k}
         if not self.lambda_:
             return None
         weight: Tensor = self.lambda_ / k
-        return weight * self._weighted(shrunk, spanned)
+        return weight * self.weighted(shrunk, spanned)
 
-    def _terms(self, step: Step, output: Output) -> tuple[Tensor, Tensor]:
+    def terms(self, step: Step, output: Output) -> tuple[Tensor, Tensor]:
+        """The shrink and the span term of the whole batch."""
         features = step.whole(output.features)
         return sd_terms(features, step.whole(step.labels), self.omega, self.form)
 
-    def _weighted(self, shrunk: Tensor, spanned: Tensor) -> Tensor:
+    def weighted(self, shrunk: Tensor, spanned: Tensor) -> Tensor:
+        """Eq. 10, which the attack ascends and the update descends."""
         assert self.gamma is not None, "prepare sets it"
         return self.gamma * shrunk - (1 - self.gamma) * spanned
 
     def _diverge(self, step: Step, output: Output) -> Tensor:
-        return self._weighted(*self._terms(step, output))
+        return self.weighted(*self.terms(step, output))
 
     def _set_start(self, step: Step, attack: Attack) -> None:
         if self.start == "paper" and attack.steps:

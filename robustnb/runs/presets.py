@@ -105,9 +105,9 @@ def _validate_every(situation: Situation) -> Callable[[Any], int]:
     def epochs(values: Any) -> int:
         if values.track_geometry:
             return 1
-        training = situation.size * (2 * values.steps + 3)
-        validation = 70 * values.val_size  # if no image is broken
-        return int(math.ceil(10 * validation / training))
+        training: int = situation.size * (2 * values.steps + 3)
+        validation: int = 70 * values.val_size  # if no image is broken
+        return math.ceil(10 * validation / training)
 
     return epochs
 
