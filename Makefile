@@ -4,7 +4,7 @@ DEVICE ?= cuda
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test test-all book install export check gpu-check
+.PHONY: run test test-all book docs install export check gpu-check
 
 run: $(INSTALLED)  ## Train AT + SD on the built-in digits; the plots are in out.ipynb.
 	papermill nbs/10_train_sd.ipynb out.ipynb --no-progress-bar
@@ -18,6 +18,10 @@ test test-all: check  ## Every check; `test` leaves out the tests marked slow.
 
 book: $(INSTALLED)  ## Run the chapters, or CHAPTERS="02 33", and store their outputs.
 	python tools/book.py $(CHAPTERS)
+
+docs: $(INSTALLED)  ## The book, the manual and the reference as a site, in _site/. Needs Quarto.
+	python tools/reference.py
+	python tools/build_site.py
 
 check: $(INSTALLED)  ## The export matches the notebooks; lint; types.
 	python .ci/export_in_sync.py

@@ -1,4 +1,4 @@
-"""Package metadata, read from settings.ini."""
+"""Package metadata, read from settings.ini. The notebooks go into the package too."""
 
 from configparser import ConfigParser
 from pathlib import Path
@@ -13,9 +13,12 @@ setup(
     name=project["lib_name"],
     version=project["version"],
     description=project["description"],
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
     python_requires=f">={project['min_python']}",
-    packages=find_packages(include=["robustnb", "robustnb.*"]),
-    package_data={"robustnb": ["py.typed"]},
+    packages=[*find_packages(include=["robustnb", "robustnb.*"]), "robustnb.nbs"],
+    package_dir={"robustnb.nbs": "nbs"},
+    package_data={"robustnb": ["py.typed"], "robustnb.nbs": ["**/*.ipynb"]},
     install_requires=project["requirements"].split(),
     extras_require={
         "tensorboard": ["tensorboard"],

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from . import __version__
@@ -28,6 +29,7 @@ from .runs.config import GENERAL, all_parameters
 from .runs.config_files import TRUST_HELP, with_config_file
 from .runs.evaluate_models import EvaluationSettings, evaluate_models
 from .runs.identity import FINAL_EVALUATION, MACHINE
+from .runs.notebook import copy_notebooks
 from .runs.presets import PRESETS
 from .runs.run import list_runs, load_run
 from .runs.train import train
@@ -133,6 +135,11 @@ def _export(**parameters: Any) -> None:
     log(f"Wrote {file}")
 
 
+def _notebooks(paths: str, overwrite: str | None = None) -> None:
+    count = copy_notebooks(Path(paths).expanduser(), is_on("overwrite", overwrite))
+    log(f"Copied {count} notebooks to {paths}. Begin with 00_quickstart.ipynb.")
+
+
 def _list() -> None:
     methods = {("+" if issubclass(p, AddOn) else "") + name: p.__doc__ for name, p in PARTS.items()}
     models = {name: getattr(make, "func", make).__doc__ for name, make in NETWORKS.items()}
@@ -199,6 +206,16 @@ def _commands() -> dict[str, Command]:
             {"nargs": "+", "metavar": "FILE", "help": "A picture, or a folder of them."},
         ),
         "export": Command(_export, "Save a run's model for use elsewhere.", own),
+        "notebooks": Command(
+            _notebooks,
+            "Copy the book's notebooks into a folder.",
+            {
+                "overwrite": Parameter(
+                    "overwrite", bool, False, help="Replace any that you changed."
+                )
+            },
+            {"metavar": "FOLDER", "help": "Where they go, such as nbs."},
+        ),
         "list": Command(_list, "Name the methods, models, data sets, presets and attacks.", {}),
     }
 

@@ -1,5 +1,6 @@
 """The manual says what the code does."""
 
+import ast
 import json
 import re
 import runpy
@@ -117,6 +118,16 @@ def test_the_parameter_tables_are_current():
     }
     fill_in(page, {name: table_of(parameters) for name, parameters in tables.items()})
     assert page.read_text() == stored.read_text(), f"Out of date. Run: cp {page} {stored}"
+
+
+def test_the_reference_is_current_and_whole():
+    reference = runpy.run_path(ROOT / "tools/reference.py")
+    text = reference["page"]()
+    assert text == (ROOT / "docs/reference.md").read_text(), "Run: python tools/reference.py"
+    for name in rn.__all__:
+        section = text.split(f"\n## {name}\n")[1].split("\n## ")[0]
+        examples = re.findall(r"```py\n(.*?)```", section, re.DOTALL)
+        assert examples and all(ast.parse(example).body for example in examples), name
 
 
 def test_every_method_has_a_row():

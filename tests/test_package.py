@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, TINY, flags, python
 
+from robustnb.__main__ import main
+
 PAPERS_LAYER = re.compile(
     r"robustnb(\.(runtime|samples|attacks|geometry|methods|training|theory)(\..*)?"
     r"|\.models\.(adapter|classifier|networks|folding|int8|autoencoder))?"
@@ -45,8 +47,16 @@ def test_packages_import_only_from_lower_floors():
 
 @pytest.mark.slow
 def test_the_installed_package_trains_without_the_notebook_tools():
-    for name in ("setup.py", "settings.ini", "pyproject.toml", "MANIFEST.in", "robustnb"):
-        copy = shutil.copytree if name == "robustnb" else shutil.copy
+    for name in (
+        "setup.py",
+        "settings.ini",
+        "pyproject.toml",
+        "MANIFEST.in",
+        "README.md",
+        "robustnb",
+        "nbs",
+    ):
+        copy = shutil.copytree if (ROOT / name).is_dir() else shutil.copy
         Path("source").mkdir(exist_ok=True)
         copy(ROOT / name, Path("source", name))
     built = python("-m", "pip", "install", "--quiet", "--no-deps", "--target=site", "./source")
@@ -61,3 +71,25 @@ def test_the_installed_package_trains_without_the_notebook_tools():
     assert done.returncode == 0, done.stderr
     listed = python("site/bin/robustnb", "runs", PYTHONPATH="site")
     assert "runs/digits-at+sd-" in listed.stdout, listed.stderr
+    assert python("site/bin/robustnb", "notebooks", "book", PYTHONPATH="site").returncode == 0
+    assert notebooks_in(Path("book")) == notebooks_in(ROOT / "nbs")
+
+
+def notebooks_in(folder):
+    paths = [
+        *folder.glob("*.ipynb"),
+        *folder.glob("lib/*.ipynb"),
+        *folder.glob("lib/[!.]*/*.ipynb"),
+    ]
+    return {path.relative_to(folder): path.read_bytes() for path in paths}
+
+
+def test_copying_the_notebooks_loses_no_change(capsys):
+    assert main(["notebooks", "book"]) == 0 == main(["notebooks", "book"])
+    edited, deleted = Path("book/04_tart.ipynb"), Path("book/00_quickstart.ipynb")
+    edited.write_text("mine")
+    deleted.unlink()
+    assert main(["notebooks", "book"]) == 2 and str(edited) in capsys.readouterr().err
+    assert edited.read_text() == "mine" and not deleted.exists()
+    assert main(["notebooks", "book", "--overwrite"]) == 0
+    assert edited.read_bytes() == (ROOT / "nbs/04_tart.ipynb").read_bytes()

@@ -39,13 +39,6 @@ def means_table(runs: pd.DataFrame, setting: str) -> str:
     return markdown_table(table.assign(minutes=groups.minutes.mean()).rename_axis("row"), ".0f")
 
 
-def headline_table(runs: pd.DataFrame) -> str:
-    """The main rows of the whole setting, side by side."""
-    table = by_label(runs, "whole")[["clean", "robust"]].agg(spread)
-    shown = ["at", "at+sd", "at+tart", "a random half", "at, 6/255"]
-    return markdown_table(table.loc[shown].T.rename_axis("accuracy"))
-
-
 def control_table(runs: pd.DataFrame) -> str:
     """The three conditions on which the subset counts."""
     base = 100 * by_label(runs, "subset").get_group("at")[["gap", "best robust"]].mean()
@@ -136,4 +129,3 @@ if __name__ == "__main__":
         "tuning": tuning_table(pd.read_csv(HERE / "tuning.csv")),
     }
     fill_in(HERE / "README.md", parts)
-    fill_in(HERE.parents[1] / "README.md", {"cifar10": headline_table(runs)})

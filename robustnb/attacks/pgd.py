@@ -125,14 +125,19 @@ Watcher = Callable[[int, Output], Tensor | None]  # (step, output) -> mask of th
 
 @dataclass
 class Attack:
-    """A plan for `pgd`."""
+    """A plan for a PGD attack, which a base makes and an add-on may edit.
 
-    threat: Threat
-    start: Tensor
+    Example:
+        def adjust_attack(self, step, attack):
+            attack.objectives.append(lambda output: -0.1 * output.features.norm(dim=1).mean())
+    """
+
+    threat: Threat  # the allowed set
+    start: Tensor  # the first iterate
     objectives: list[Objective]  # their sum is ascended
-    steps: int
-    step_size: float | Tensor
-    watchers: list[Watcher] = field(default_factory=list)
+    steps: int  # how many to take
+    step_size: float | Tensor  # for all, or for each sample
+    watchers: list[Watcher] = field(default_factory=list)  # each may stop samples
     narrow: Callable[[int, Tensor], Tensor | None] | None = None  # (step, iterate) -> rows
     jitter: Callable[[], Tensor] | None = None  # added to each step, before the projection
     in_step: bool = False  # whether to go on when all have stopped, as other processes have not

@@ -27,14 +27,21 @@ from ..samples import Samples
 # %% ../../nbs/lib/data/dataset.ipynb #cdb3f591
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """Images (N, C, H, W), uint8 or float32 in [0, 1], and int64 labels, which index `classes`."""
+    """Labelled images in their splits, as `load_dataset` gives them.
 
-    name: str
+    Images are (N, C, H, W): uint8, or float32 in [0, 1]. Labels are int64, and index `classes`.
+
+    Example:
+        data = rn.Dataset("mine", images[:200], labels[:200], images[200:], labels[200:], classes)
+        test_images, test_labels = data.test
+    """
+
+    name: str  # what runs and reports call it
     train_images: Images
     train_labels: Tensor
     test_images: Images
     test_labels: Tensor
-    classes: list[str]
+    classes: list[str]  # their names
     validation: Samples | None = None  # only if the files came with one
     bounded: bool = True  # False for the toys
     tangents: Tensor | None = None  # (N, d, k): an orthonormal basis at each training point

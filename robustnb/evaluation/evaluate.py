@@ -73,8 +73,10 @@ def evaluate(
             checked for gradient masking. A `Classifier` is taken as it is, as in validation.
         images: uint8, or floats in [0, 1], of the shape (N, C, H, W).
         labels: their class numbers.
-        eps, attacks, options: the fields of `AttackSettings`. An attack may also be a function
-            from (model, images, labels) to images.
+        eps: the perturbation budget, such as `8/255`.
+        attacks: such as `pgd20,autoattack`, or a list. That may hold functions from
+            (model, images, labels) to images.
+        options: `norm`, `eval_size`, `budgets` and the other fields of `AttackSettings`.
         source: a second model, which adds the attack `transfer`.
         keep_examples: whether the result has an adversarial example for each broken image.
         cache_dir: lets a killed evaluation resume. With `keep_cache`, a later one reuses its work.

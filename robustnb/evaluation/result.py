@@ -62,14 +62,18 @@ def _from_numbers(text: str) -> Tensor:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What `evaluate` found. The keys are `clean`, each attack's name, and `worst`."""
+    """What `evaluate` found. The keys are `clean`, each attack's name, and `worst`.
+
+    Example:
+        result.accuracy["worst"], result.table(), result.warnings
+    """
 
     correct: dict[str, Tensor] = field(repr=False)  # in how many draws each image is still so
     labels: Tensor = field(repr=False)  # of all the images that were given
     order: Tensor = field(repr=False)  # that the subsets begin
     settings: dict[str, Any]  # eps, norm, seed, batch size, and each attack's stages
     seconds: dict[str, float]
-    warnings: list[str]
+    warnings: list[str]  # reasons to doubt the figures
     draws: int = 1  # more for a random model
     parts: dict[str, dict[str, Tensor]] = field(default_factory=dict, repr=False)  # AutoAttack's
     curve: pd.Series | None = field(default=None, repr=False)  # worst-case accuracy by epsilon
@@ -84,7 +88,7 @@ class Evaluation:
 
     @property
     def accuracy(self) -> dict[str, float]:
-        """Fractions."""
+        """Each figure, as a fraction."""
         return {name: int(c.sum()) / len(c) / self.draws for name, c in self.correct.items()}
 
     @property

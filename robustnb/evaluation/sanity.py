@@ -25,7 +25,11 @@ from ..runtime.errors import InputError
 
 # %% ../../nbs/lib/evaluation/sanity.ipynb #e16fc643
 class RobustnessWarning(UserWarning):
-    """An accuracy under attack may be higher than the truth."""
+    """An accuracy under attack may be higher than the truth.
+
+    Example:
+        warnings.simplefilter("error", rn.RobustnessWarning)  # to stop at the first
+    """
 
 
 def absent_classes(labels: Tensor, size: int) -> Iterator[str]:

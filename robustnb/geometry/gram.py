@@ -53,7 +53,14 @@ def _compress(*sides: Tensor) -> tuple[Tensor, ...]:
 
 
 def gram_difference(clean: Tensor, adversarial: Tensor) -> float:
-    """The Frobenius norm of the difference between two cosine Gram matrices. One row a sample."""
+    """How far an attack moves features: the Frobenius distance between two cosine Gram matrices.
+
+    Example:
+        rn.gram_difference(body(images), body(adversarial))
+
+    Args:
+        clean, adversarial: the features of the same samples, one row each.
+    """
     if len(clean) != len(adversarial):
         raise InputError(
             f"There are {len(clean)} clean features and {len(adversarial)} adversarial."
@@ -71,7 +78,14 @@ def gram_parts(clean: Tensor, adversarial: Tensor, labels: Tensor) -> tuple[floa
 
 # %% ../../nbs/lib/geometry/gram.ipynb #c2fa82f9
 def effective_rank(features: Tensor) -> float:
-    """SD's Eq. 11, of the unit-length rows. It is 0 if they are all zero."""
+    """Over how many directions features spread: SD's Eq. 11. It is 0 if they are all zero.
+
+    Example:
+        rn.effective_rank(body(images))
+
+    Args:
+        features: one row a sample. Each is brought to unit length.
+    """
     eigenvalues = torch.linalg.svdvals(_compress(features)[0]).square()
     if not eigenvalues.any():
         return 0.0

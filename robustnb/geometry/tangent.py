@@ -118,7 +118,12 @@ def _claim(cache: Path, images: Tensor, networks: Sequence[Decoder], probe: Tens
 # %% ../../nbs/03_tangent_spaces.ipynb #80d4e78f
 @dataclass(frozen=True)
 class TangentSpaces:
-    """The decoder's tangent space at each of a set of images."""
+    """An autoencoder's tangent space at each of a set of images, as TART uses it.
+
+    Example:
+        spaces = rn.TangentSpaces.fit(encoder, decoder, images)
+        lengths = spaces.component(torch.arange(len(images)), adversarial - images)
+    """
 
     decoder: Decoder
     codes: Tensor
@@ -132,7 +137,13 @@ class TangentSpaces:
         images: Tensor,
         cache: str | Path | None = None,
     ) -> "TangentSpaces":
-        """Fit to uint8 or float `images`, which are on the networks' device."""
+        """Find the space at each image.
+
+        Args:
+            encoder, decoder: from images to codes, and back.
+            images: uint8 or floats in [0, 1], on the networks' device.
+            cache: a folder that keeps the spaces, and lets a stopped fit resume.
+        """
         encoder, decoder = _private(encoder), _private(decoder)
         with torch.no_grad():
             code = encoder(as_floats(images[:1]))
@@ -174,7 +185,12 @@ class TangentSpaces:
         return torch.triu_indices(dim, dim, device=self.codes.device).unbind()
 
     def component(self, indices: Tensor | Sequence[int], perturbations: Tensor) -> Tensor:
-        """Eq. 6: the length of each perturbation within the tangent space of its image."""
+        """Eq. 6: the length of each perturbation within the tangent space of its image.
+
+        Args:
+            indices: each image's row among those that were fitted.
+            perturbations: one for each of them.
+        """
         rows = torch.as_tensor(indices, device=self.codes.device)
         with torch.enable_grad():
             codes = self.codes[rows].requires_grad_()

@@ -46,7 +46,13 @@ P = TypeVar("P", bound=type[Part])
 
 
 def register(part: P) -> P:
-    """Make your own `Base` or `AddOn` known by its `name`. Use it above `@dataclass`."""
+    """Make your own `Base` or `AddOn` known by its `name`. It goes above any `@dataclass`.
+
+    Example:
+        @rn.register
+        class Plain(rn.Base):
+            name = "plain"
+    """
     name = getattr(part, "name", "")
     is_part = isinstance(part, type) and issubclass(part, Base | AddOn)
     if not (is_part and name.isidentifier() and name.islower()):

@@ -35,17 +35,24 @@ NEEDS_INDICES = (
 
 @dataclass(frozen=True)
 class Setup:
-    """What a run fixes. A step's own copy has `eps_scale` and `eps_warmup` applied."""
+    """What a run fixes, which `check` and `prepare` get, and a step has as `step.setup`.
 
-    network: Classifier
+    A step's own copy has `eps_scale` and `eps_warmup` applied.
+
+    Example:
+        def prepare(self, setup):
+            self.counts = setup.train.labels.bincount(minlength=setup.classes)
+    """
+
+    network: Classifier  # calls the model, and gives its `logits` and `features`
     train: Samples  # on the device, not augmented: all training images, or a fixed sample of them
-    classes: int
-    threat: Threat
-    steps: int
-    step_size: float
+    classes: int  # how many
+    threat: Threat  # its `eps` and `norm`
+    steps: int  # of the attack
+    step_size: float  # of each of those
     batch_size: int  # of a step, which with `accumulate` is a micro-batch
-    seed: int
-    base: "Base"
+    seed: int  # the run's
+    base: "Base"  # of the method
     names: tuple[str, ...]  # of the base and all add-ons
     cache_dir: Path | None
     tangents: Tensor | None = None  # exact bases, where the data know them
@@ -69,18 +76,23 @@ class Setup:
 
 @dataclass
 class Step:
-    """One batch on its way through the four stages."""
+    """One batch on its way through the four stages: attack, select, loss and update.
 
-    setup: Setup
-    clean: Tensor
-    labels: Tensor
+    Example:
+        def penalty(self, step):
+            return (step.output.features - step.clean_output.features).square().mean()
+    """
+
+    setup: Setup  # what the run fixes
+    clean: Tensor  # the images, augmented, as floats in [0, 1]
+    labels: Tensor  # class numbers
     adversarial: Tensor  # the clean images, until the attack has run
     indices: Tensor  # which training images these are
     generator: torch.Generator  # for every random draw that a method makes
-    moves: CropFlip = field(default_factory=CropFlip)
+    moves: CropFlip = field(default_factory=CropFlip)  # the augmentation
     number: int = 0  # of steps before this one
     progress: float = 0.0  # the fraction of the run that is done, for warm-ups
-    lr: float = 0.0
+    lr: float = 0.0  # of the optimiser's first group
     marks: dict[str, Tensor] = field(default_factory=dict)  # one value a sample, between stages
     notes: dict[str, Tensor] = field(default_factory=dict)  # scalars, averaged into history.csv
     mixed: Tensor | None = None  # a row of probabilities an image, if they have no one class
@@ -147,7 +159,7 @@ class Step:
 class Part:
     """What bases and add-ons have in common."""
 
-    name: ClassVar[str]
+    name: ClassVar[str]  # a lower-case word, by which `method` names it
     shardable: ClassVar[Any] = False  # whether it can work on one process's rows of a batch
 
     def __init_subclass__(cls, **more: Any) -> None:
@@ -184,9 +196,20 @@ class Part:
 
 @dataclass
 class Base(Part):
-    """A way to train. As it stands, it is PGD adversarial training."""
+    """A way to train: an attack and a loss. As it stands, it is PGD adversarial training.
 
-    adversarial: ClassVar[bool] = True
+    Subclass it, give it a `name`, and override any hooks. Its fields become parameters.
+
+    Example:
+        @rn.register
+        class Squared(rn.Base):
+            name = "squared"
+
+            def loss(self, step):
+                return F.cross_entropy(step.output.logits, step.targets).square()
+    """
+
+    adversarial: ClassVar[bool] = True  # False if it has no attack
 
     def attack(self, step: Step) -> Attack:
         """Plan the attack. The network is in eval mode."""
@@ -211,7 +234,18 @@ class Base(Part):
 
 @dataclass
 class AddOn(Part):
-    """A change to any base."""
+    """A change to any base.
+
+    Subclass it, give it a `name`, and override any hooks. Its fields become parameters.
+
+    Example:
+        @rn.register
+        class Squeeze(rn.AddOn):
+            name = "squeeze"
+
+            def penalty(self, step):
+                return 0.01 * step.output.logits.square().mean()
+    """
 
     needs_attack: ClassVar[bool] = False  # True if it has no meaning on `clean`
     bases: ClassVar[tuple[str, ...] | None] = None  # the only bases that it is defined on

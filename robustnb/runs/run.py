@@ -65,12 +65,15 @@ if TYPE_CHECKING:
 # %% ../../nbs/lib/runs/run.ipynb #ffd7ca57
 @dataclass
 class Run:
-    """A finished or unfinished run.
+    """A finished or unfinished run, as `train` returns it and `load_run` opens it.
 
     Its `record` is config.json as a dictionary, and `settings` is the `Config` in that.
+
+    Example:
+        run.results["accuracy"]["best"]["worst"], run.history.val_clean, run.model
     """
 
-    path: Path
+    path: Path  # its folder
     record: Record = field(repr=False)
     architecture: nn.Module | None = field(default=None, repr=False)
     known_data: Dataset | None = field(default=None, repr=False)
@@ -123,7 +126,7 @@ class Run:
 
     @property
     def results(self) -> dict[str, Any]:
-        """The evaluation that `train` asked for. From `load_run`, the latest such."""
+        """results.json: the `accuracy` of `best` and `last`, its intervals, and any `warnings`."""
         if self.known_results:
             return deepcopy(self.known_results)
         self._require("results.json")
@@ -368,6 +371,9 @@ def load_run(
 ) -> Run:
     """Open a run folder.
 
+    Example:
+        model = rn.load_run("runs/photos").model
+
     Args:
         path: the folder.
         model, dataset: needed only if `train` was given them as Python objects.
@@ -454,6 +460,9 @@ def list_runs(folder: str | Path | None = None) -> pd.DataFrame:
 
     The columns are `folder`, `dataset`, `method`, `state`, the best checkpoint's `clean` and
     `worst` accuracy, and each setting that varies. If the runs' code differs, so does `code`.
+
+    Example:
+        rn.list_runs("runs").sort_values("worst")
     """
     home = Path(folder or project_root() / "runs").expanduser()
     if folder and not home.is_dir():

@@ -17,7 +17,14 @@ from typing import Any
 
 # %% ../../nbs/lib/runtime/errors.ipynb #e34410c8
 class InputError(ValueError):
-    """A parameter, file or model cannot be used. The message says why."""
+    """A parameter, file or model cannot be used. The message says why.
+
+    Example:
+        try:
+            rn.train(method="trade")
+        except rn.InputError as error:
+            print(error)
+    """
 
 
 def unknown(given: str, known: Iterable[str], what: str) -> InputError:

@@ -24,7 +24,16 @@ from .errors import InputError, choose, unknown
 
 # %% ../../nbs/lib/runtime/options.ipynb #bf6d9e43
 def option(default: Any, help: str, **limits: float) -> Any:
-    """A field that users can set, of a part or of `Options`. `limits` are ge, gt, le and lt."""
+    """A field of a base or an add-on that users can set, as the parameter NAME_FIELD.
+
+    Example:
+        weight: float = rn.option(0.5, "Weight of the penalty.", ge=0)
+
+    Args:
+        default: its value if it is not given.
+        help: what `--help` says of it.
+        limits: any of ge, gt, le and lt.
+    """
     return dataclasses.field(default=default, metadata={"description": help, **limits})
 
 

@@ -88,7 +88,12 @@ def compare(
         study.differences()
 
     Args:
-        methods, seeds, sweep, study_dir, baseline, curve, overwrite: see `StudySettings`.
+        methods: with commas, each as METHOD or LABEL=METHOD[NAME=VALUE;...]. Or a dictionary.
+        seeds: by default 0, 1 and 2.
+        sweep: values to try, as in `lr=0.1,0.2;sd_lambda=0.1,0.5`.
+        study_dir: where the report goes. `overwrite` replaces another study there.
+        baseline: the label that all others are compared with. Unset: each method's own base.
+        curve: other epsilons to train each base at, for a test against that curve.
         config: a YAML file of these and of `common`. Keywords win over the file.
         executor: anything with `submit(f, *args).result()`, which then trains the runs.
         callbacks: as for `train`. A callback's `run` has the row's `label`.

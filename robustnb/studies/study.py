@@ -59,9 +59,13 @@ def _brought_by(run: Run) -> set[str]:
 # %% ../../nbs/lib/studies/study.ipynb #8a454bca
 @dataclass(frozen=True)
 class Study:
-    """What `compare` returns and `load_study` opens."""
+    """What `compare` returns and `load_study` opens.
 
-    path: Path
+    Example:
+        study.summary(), study.differences(), study.runs
+    """
+
+    path: Path  # the folder of its report
     rows: list[dict[str, Any]]  # each with its label, family, swept values and base's label
     finished: dict[Key, Run]
     missing: dict[Key, str]  # why each other run has no result
@@ -118,7 +122,7 @@ class Study:
         return table.rename(columns=lambda name: name.replace("last_", "last: "))
 
     def validation(self) -> pd.DataFrame:
-        """The same for the validation images, on which a swept value is to be chosen."""
+        """`summary` for the validation images, on which a swept value is to be chosen."""
         table = self.runs.groupby("label", sort=False)[["val_clean", "val_robust"]].agg(spread)
         return table.set_axis(["clean", "PGD-10"], axis=1)
 

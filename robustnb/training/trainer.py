@@ -148,16 +148,24 @@ def _checked_indices(indices: Any, labels: Tensor, size: int) -> Tensor:
 
 # %% ../../nbs/05_trainer.ipynb #6a7157e5
 class Trainer:
-    """Trains `model` in place with `method` and your `optimiser`, one batch at a time.
+    """Trains a model in place, one batch at a time, inside a loop of your own.
 
-    `parameters` are the fields of `StepConfig` and the method's options. `sample` is
-    (images, labels) for a method to fit or calibrate on; without it, the first batch serves.
-    `total_steps` drives warm-ups, which otherwise count as over. `size` is the number of
-    training images, for a method that keeps something for each. `bounded=False` is for samples
-    that are not images.
-
-    `step` is all that your own loop needs. On the first batch it calls `set_up` and `prepare`, and
+    `step` is all that such a loop needs. On the first batch it calls `set_up` and `prepare`, and
     on each one `train_on`. A run calls those three itself.
+
+    Example:
+        trainer = rn.Trainer(model, "trades+sd", torch.optim.SGD(model.parameters(), 0.1), eps=0.1)
+        loss = trainer.step(images, labels)["loss"]
+
+    Args:
+        model: maps images in [0, 1] to logits.
+        method: a base and any add-ons, such as `at+awp`.
+        optimiser: any of `torch.optim`, over the model's weights.
+        sample: (images, labels) for a method to fit or calibrate on. Unset: the first batch.
+        total_steps: drives warm-ups, which otherwise count as over.
+        size: the number of training images, for a method that keeps something for each.
+        bounded: False for samples that are not images.
+        parameters: `eps`, `steps` and the other fields of `StepConfig`, and the method's options.
     """
 
     build_model: ModelBuilder = staticmethod(plain_network)  # makes a teacher from its name
@@ -278,7 +286,10 @@ class Trainer:
     def step(self, images: Any, labels: Any, indices: Any = None) -> dict[str, Tensor]:
         """Attack a batch and update the model. Returns `loss` and the method's other notes.
 
-        `labels` are class numbers, or a row of probabilities an image.
+        Args:
+            images: uint8, or floats in [0, 1], on any device.
+            labels: class numbers, or a row of probabilities an image.
+            indices: which training images these are, if the trainer has a `size`.
         """
         labels = as_tensor(labels, "the labels")
         mixed = labels if labels.ndim == 2 and labels.shape[1] > 1 else None

@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter
-from traceback import walk_stack
 from itertools import product
+from traceback import walk_stack
 
 import pytest
 import torch
