@@ -29,12 +29,24 @@ def titled(text: str) -> str:
     return f"---\n{yaml.safe_dump(front)}---\n\n{text[top.end() :]}"
 
 
+def with_plain_anchors(text: str) -> str:
+    """Links to a heading as Quarto spells them. Jupyter keeps its capitals and punctuation."""
+
+    def plain(link: re.Match[str]) -> str:
+        return link[1] + re.sub(r"[^\w-]", "", link[2].lower())
+
+    return re.sub(r"(\]\([^):]*#)([^)]+)", plain, text)
+
+
 def prepare_notebook(path: Path) -> None:
     """Leave out the hidden cells and nbdev's directives. Exported code stays: it is the subject."""
     notebook = nbformat.read(path, 4)
     cells = [cell for cell in notebook.cells if not cell.source.startswith("#| hide")]
     for cell in cells:
-        cell.source = re.sub(r"(?m)^#\|.*\n?", "", cell.source)
+        if cell.cell_type == "markdown":
+            cell.source = with_plain_anchors(cell.source)
+        else:
+            cell.source = re.sub(r"(?m)^#\|.*\n?", "", cell.source)
     cells[0].source = titled(cells[0].source)
     notebook.cells = [cell for cell in cells if cell.source]
     nbformat.write(notebook, path)
@@ -55,6 +67,7 @@ def configuration(folder: Path) -> dict[str, Any]:
     contents = [{"section": name, "contents": listed} for name, listed in sections.items()]
     sidebar = {"contents": ["index.md", *contents], "collapse-level": 1, "search": True}
     looks = {"toc": True, "html-math-method": "mathml", "from": "markdown+gfm_auto_identifiers"}
+    looks |= {"fontsize": "15px", "grid": {"body-width": "1000px"}}  # for lines of 100 characters
     return {
         "project": {"type": "website", "render": pages("**/*.md") + pages("**/*.ipynb")},
         "website": {"title": "robustnb", "sidebar": sidebar},
@@ -78,7 +91,7 @@ def main() -> None:
             text = path.read_text("utf-8")
             if path.parent.name == "docs":
                 text = text.replace("(../README.md", "(../index.md")
-            path.write_text(titled(text), "utf-8")
+            path.write_text(titled(with_plain_anchors(text)), "utf-8")
         for path in folder.rglob("*.ipynb"):
             prepare_notebook(path)
 

@@ -28,7 +28,36 @@ def test_fast_spends_little_where_nothing_is_to_be_gained():
     eps = exact_reach(model, images, labels, "linf").median().item()
     model.register_forward_pre_hook(lambda _, given: seen.append(len(given[0])))
     assert not rn.evaluate(model, images, labels, eps, "fast").warnings
-    assert sum(seen) < 300 * len(labels)  # Square alone asks 5,000 times for each that stands
+    assert sum(seen) < 120 * len(labels)  # Square alone asks 5,000 times for each that stands
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_a_scout_in_bf16_leaves_the_figure_exact(norm, monkeypatch):
+    """Some images fall by less than bf16 can tell, and some stand by as little."""
+    monkeypatch.setattr("robustnb.evaluation.scout.pick_precision", lambda *_: "bf16")
+    (model, images, labels), kinds = linear_problem(10, count=200), set()
+    reach = exact_reach(model, images, labels, norm)
+    model.register_forward_hook(lambda _, __, logits: kinds.add(logits.dtype))
+    for eps in reach.median().item() * torch.tensor([0.9995, 1.0005]):
+        found = rn.evaluate(model, images, labels, float(eps), "fast", norm=norm)
+        assert torch.equal(found.survived["fast"], reach > eps)
+    assert torch.bfloat16 in kinds
+
+
+def test_a_model_that_cannot_take_bf16_scouts_for_itself(monkeypatch):
+    monkeypatch.setattr("robustnb.evaluation.scout.pick_precision", lambda *_: "bf16")
+    model, images, labels = linear_problem(4)
+    reach = exact_reach(model, images, labels, "linf")
+
+    def logged(x):
+        logits = model(x)
+        logits.detach().numpy()  # which has no bf16
+        return logits
+
+    eps = reach.quantile(0.6).item()
+    assert torch.equal(
+        rn.evaluate(logged, images, labels, eps, "fast").survived["fast"], reach > eps
+    )
 
 
 @expects_warnings
