@@ -117,7 +117,7 @@ def check_attacks(
             f"attacks to {'pgd20,fast,' * (norm == 'l2')}fab, or use a size such as 28, 32 or 64."
         )
 
-# %% ../../nbs/lib/evaluation/attacks.ipynb #bec84fd1
+# %% ../../nbs/lib/evaluation/attacks.ipynb #bc26690c
 Stage = dict[str, Any]
 
 

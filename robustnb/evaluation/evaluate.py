@@ -43,6 +43,7 @@ from ..runtime.code_hashes import attack_code, model_code
 from ..runtime.device import pick_device, retry_on_oom
 from ..runtime.files import fingerprint
 from ..runtime.group import ALONE, Group
+from ..runtime.progress import log
 from ..runtime.randomness import seeded
 from ..samples import Samples, as_floats, checked_samples, require_classes
 
@@ -195,6 +196,9 @@ class _Job:
             outcomes[name], seconds[name] = self.cache.attack(
                 self.runner, name, self.test, rows[name], keeps
             )
+            accuracy = float(outcomes[name].correct.float().mean()) / self.runner.classifier.draws
+            if seconds[name] > 10:  # so the next may be long too
+                log(f"{name}: {accuracy:.1%} of {len(rows[name]):,} images.")
         return outcomes, seconds
 
     def _record(self, names: Sequence[str]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from .search import Search, decay_step
 from ..models.adapter import modes_kept
 from ..models.classifier import Classifier, Output
 from ..runtime.errors import InputError
+from ..runtime.progress import Pulse
 from ..runtime.randomness import make_generator, seeded
 from ..samples import as_floats, as_tensor
 
@@ -71,6 +72,7 @@ class AttackRunner:
 
         generator = make_generator(self.seed, name, batch, device=clean.device)
         attempts = self._attempts(name, clean, labels, correct, generator)
+        pulse = Pulse()
         for number, (rows, images) in enumerate(attempts, 1):
             allowed = self._allowed(images, clean[rows])
             outside[rows] = ~((allowed - images).flatten(1).abs().amax(1) < 1e-4)
@@ -79,6 +81,9 @@ class AttackRunner:
             examples[rows[lower]] = allowed[lower]
             correct[rows[lower]] = now[lower]
             broken_by[rows[lower]] = number
+            pulse.say(
+                lambda: f"{name}: {int((correct > 0).sum())} of {len(clean)} images still stand."
+            )
 
         if self.classifier.draws > 1:
             with seeded(self.seed, "draws", batch):

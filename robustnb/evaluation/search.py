@@ -20,6 +20,7 @@ from ..attacks.pgd import Attack, Threat, pgd
 from .borrowing import are_probabilities
 from .scout import scout_of
 from ..models.classifier import Classifier, Output
+from ..runtime.progress import Pulse
 
 # %% ../../nbs/lib/evaluation/search.ipynb #4cc6af7d
 FAST = {
@@ -75,6 +76,7 @@ class Search:
         self.broken = logits.argmax(1) != self.labels
         self.reach = torch.zeros_like(self.margin)
         self._largest_gain = self.margin.new_zeros(())  # of the last round
+        self._pulse = Pulse()
 
     def with_gradients(self, rivals: int, survey: int, restarts: Rounds, **_: object) -> Tensor:
         """The survey, and then rounds of restarts."""
@@ -210,3 +212,7 @@ class Search:
         self.best[winner >= 0] = points[winner[winner >= 0]]
         self.broken |= least < 0
         self.margin = least.clamp_min(0)
+        self._pulse.say(self._standing)
+
+    def _standing(self) -> str:
+        return f"fast goes on: {int((~self.broken).sum())} images of this batch still stand."

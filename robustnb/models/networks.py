@@ -170,7 +170,7 @@ def wide_resnet(
     torch.nn.init.zeros_(head.bias)
     return network
 
-# %% ../../nbs/lib/models/networks.ipynb #d62820f0
+# %% ../../nbs/lib/models/networks.ipynb #826ca737
 NETWORKS: dict[str, Callable[[Sequence[int], int], nn.Sequential]] = {
     "small": small,
     "narrow": partial(small, base=32),

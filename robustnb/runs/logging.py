@@ -114,16 +114,21 @@ class Progress:
         pace = (now - self._began) / (row["epoch"] - self._first_epoch)
         if self.turn is None or now - self._said_at > 300:
             self._said_at = now
-            robust = "" if math.isnan(row["val_robust"]) else f", PGD-10 {row['val_robust']:.1%}"
             log(
-                f"epoch {row['epoch']:>{len(str(epochs))}}/{epochs}  loss {row['base_loss']:.3f}  "
-                f"validation: clean {row['val_clean']:.1%}{robust}  "
+                f"epoch {row['epoch']:>{len(str(epochs))}}/{epochs}  {self._figures(row)}  "
                 f"{duration(pace * (epochs - row['epoch']))} left"
             )
         for warning in training_warnings(row, self.training.config):
             if warning not in self._warned:
                 self._warned.add(warning)
                 warnings.warn(warning, RuntimeWarning, stacklevel=2)
+
+    def _figures(self, row: Row) -> str:
+        loss = "loss" if row["loss"] == row["base_loss"] else "base loss"
+        count = len(self.training.validation.labels)
+        where = "validation" if count >= 100 else f"on only {count} validation images"
+        robust = "" if math.isnan(row["val_robust"]) else f", PGD-10 {row['val_robust']:.1%}"
+        return f"{loss} {row['base_loss']:.3f}  {where}: clean {row['val_clean']:.1%}{robust}"
 
     def _expected_time(self, step_seconds: float, steps_done: int) -> str:
         training = self.training
@@ -138,7 +143,7 @@ class Progress:
             rest = (self.turn.total - 1) * training.total_steps * step_seconds
             text += f", and about {duration(rest)} for the study's other runs on one worker"
         if config.evaluation.attacks != "none":
-            text += ". Evaluation comes on top, and times its own first batches"
+            text += ", and then the evaluation, which can take as long"
         return f"{text}."
 
 # %% ../../nbs/lib/runs/logging.ipynb #e312fdb7

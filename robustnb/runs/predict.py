@@ -133,7 +133,8 @@ def nearest_plain(steps: Preprocessing) -> Preprocessing:
 
 
 _STEPS = (
-    "Turn the picture upright, and convert it to L for one channel or RGB for three. If crop is "
+    "Turn the picture upright by its EXIF tag. "
+    "Convert it to L for one channel or RGB for three. If crop is "
     "none, resize it to height and width. If it is center, scale it until it just covers "
     "floor(height / crop_fraction) by floor(width / crop_fraction), rounding the other side down, "
     "and cut height by width from its middle. Divide by 255. If there are a mean and a std, "

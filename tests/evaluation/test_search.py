@@ -10,6 +10,7 @@ from published import CHECKPOINTS
 from toy_models import Masked, exact_reach, linear_problem
 
 import robustnb as rn
+from robustnb.runtime.progress import Pulse
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
@@ -66,6 +67,19 @@ def test_a_noisy_model_gets_a_clearly_lower_figure_than_pgd_gives_it(trained, di
     found = rn.evaluate(noisy, *digits.test.take(slice(60)), 0.15, "pgd20")
     assert found.draws == 20 and any("fast was added" in text for text in found.warnings)
     assert found.accuracy["worst"] <= found.accuracy["fast"] < found.accuracy["pgd20"] - 0.05
+
+
+def test_a_long_search_says_how_it_stands(monkeypatch, capsys):
+    model, images, labels = linear_problem(4)
+    eps = exact_reach(model, images, labels, "linf").quantile(0.6).item()
+    rn.evaluate(model, images, labels, eps, "fast")
+    assert "stand" not in capsys.readouterr().out
+
+    monkeypatch.setattr(Pulse.__init__, "__defaults__", (0,))
+    standing = int(rn.evaluate(model, images, labels, eps, "fast").survived["fast"].sum())
+    *during, last = capsys.readouterr().out.splitlines()
+    assert f"fast goes on: {standing} images of this batch still stand." in during
+    assert last == f"fast: {standing} of {len(labels)} images still stand."
 
 
 def coin(images):
