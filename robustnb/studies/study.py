@@ -54,7 +54,7 @@ def _brought_by(run: Run) -> set[str]:
     """The settings that a run's method chooses for itself."""
     parts = [PARTS[name] for name in run.settings.method.split("+") if name in PARTS]
     names = set(method_defaults(parts))
-    return names | {"step_size"} if "steps" in names else names
+    return names | {"step_size", "validate_every"} if "steps" in names else names
 
 # %% ../../nbs/lib/studies/study.ipynb #8a454bca
 @dataclass(frozen=True)
