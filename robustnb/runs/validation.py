@@ -174,8 +174,12 @@ def training_warnings(row: Row, config: Config) -> Iterator[str]:
     nearly_one_answer = row["val_top_share"] > 0.98 and row["val_clean"] < 0.95
     if settled and (nearly_one_answer or row["val_top_share"] == 1 > row["val_clean"]):
         yield "Training has collapsed to one class. Try eps_warmup=0.5, or a lower lr or eps."
+
     strongest = row.get("val_margin", row["val_robust"])
-    only_one_step_fails = row["val_fgsm"] > 0.25 and strongest < 0.25 * row["val_fgsm"]
+    # Half is telling, unless the images are few or epsilon is still rising.
+    is_ramping = row["epoch"] - 1 < config.step.eps_warmup * config.optimisation.epochs
+    share = 0.25 if is_ramping or config.data.val_size < 200 else 0.5
+    only_one_step_fails = row["val_fgsm"] > 0.25 and strongest < share * row["val_fgsm"]
     if only_one_step_fails and _is_adversarial(config):
         yield (
             "Catastrophic overfitting: the model resists one attack step on validation, but not "

@@ -18,6 +18,7 @@ from sklearn.metrics import balanced_accuracy_score
 
 import robustnb as rn
 from robustnb.runs import fit, validation
+from robustnb.runs.config import Config
 
 
 @pytest.mark.parametrize("ema", [None, 0.5])
@@ -128,6 +129,14 @@ def test_catastrophic_overfitting_is_reported(monkeypatch):
     monkeypatch.setattr("robustnb.evaluation.runner.pgd_examples", attack)
     with pytest.warns(RuntimeWarning, match="Catastrophic overfitting.*more steps"):
         tiny(steps=1, train_size=600)
+
+
+def test_a_fall_to_a_third_is_reported_once_epsilon_has_risen():
+    """The figures are those of a one-step model of MNIST that has 3% under `fast`."""
+    row = {"val_clean": 0.94, "val_fgsm": 0.85, "val_robust": 0.3, "val_top_share": 0.1}
+    config = Config.from_flat({"epochs": 6, "eps_warmup": 0.3, "val_size": 300})
+    said = [list(validation.training_warnings(row | {"epoch": n}, config)) for n in (2, 3)]
+    assert not said[0] and "Catastrophic" in said[1][0]
 
 
 def test_tracking_geometry_changes_no_weight():
