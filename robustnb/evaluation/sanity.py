@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..attacks.objectives import carlini_wagner, cross_entropy, margins
-from ..attacks.pgd import Attack, Threat, input_gradient, pgd
+from ..attacks.pgd import Attack, Threat, pgd
 from .attacks import pgd_steps
-from .borrowing import are_probabilities, judge, magnitude
+from .borrowing import are_probabilities, gradients_at, judge, magnitude
 from .result import wilson_interval
 from .runner import AttackRunner, Outcome
 from ..models.classifier import Classifier
@@ -45,11 +45,6 @@ def absent_classes(labels: Tensor, size: int) -> Iterator[str]:
         )
 
 
-def _gradient(classifier: Classifier, clean: Tensor, labels: Tensor) -> Tensor:
-    images = clean.clone().requires_grad_()
-    return input_gradient(cross_entropy(labels)(classifier(images)), images).flatten(1)
-
-
 def require_scores(classifier: Classifier, clean: Tensor, labels: Tensor) -> None:
     """Refuse a model that gives only its decision, which leaves our attacks nothing to follow."""
     with torch.no_grad():
@@ -57,7 +52,11 @@ def require_scores(classifier: Classifier, clean: Tensor, labels: Tensor) -> Non
     highest = logits == logits.max()
     is_one_hot = (highest.sum(1) == 1).all() and (logits[~highest] == logits.min()).all()
     could_be_constant = logits.shape[1] == 2 and (logits == logits[0]).all()
-    if is_one_hot and not could_be_constant and not _gradient(classifier, clean, labels).any():
+    if (
+        is_one_hot
+        and not could_be_constant
+        and not gradients_at(classifier, clean, cross_entropy(labels)).any()
+    ):
         raise InputError(
             "The model returns only its decision, so no attack of ours can make progress, and "
             "its figure would be far too high. Return logits, or give an attack of your own."
@@ -81,7 +80,9 @@ def _misleading_gradients(runner: AttackRunner, clean: Tensor, labels: Tensor) -
 def gradient_faults(runner: AttackRunner, clean: Tensor, labels: Tensor) -> Iterator[str]:
     """Warnings that each make plain gradient attacks useless."""
     draws = runner.classifier.draws
-    first, second = (_gradient(runner.classifier, clean, labels) for _ in range(2))
+    first, second = (
+        gradients_at(runner.classifier, clean, cross_entropy(labels)) for _ in range(2)
+    )
     agreement = F.cosine_similarity(first.sign(), second.sign())[first.any(1)]
     zero = (~first.any(1)).float().mean()
     if draws > 1:

@@ -13,18 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..attacks.objectives import carlini_wagner
-from ..attacks.pgd import input_gradient
+from .borrowing import gradients_at
 from ..models.classifier import Classifier, is_compiled
 from ..runtime.device import pick_precision
 
 # %% ../../nbs/lib/evaluation/scout.ipynb #184c2aea
-def _slopes(classifier: Classifier, clean: Tensor, labels: Tensor) -> Tensor:
-    images = clean.clone().requires_grad_()
-    return input_gradient(carlini_wagner(labels)(classifier(images)), images).flatten(1)
-
-
 def _agrees(scout: Classifier, classifier: Classifier, clean: Tensor, labels: Tensor) -> bool:
-    rough, exact = (_slopes(each, clean, labels) for each in (scout, classifier))
+    rough, exact = (
+        gradients_at(each, clean, carlini_wagner(labels)) for each in (scout, classifier)
+    )
     return bool(F.cosine_similarity(rough, exact).mean() > 0.95)
 
 

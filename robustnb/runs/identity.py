@@ -116,11 +116,9 @@ def hash_code(config: Config, model: nn.Module, optimiser: Callable[..., Any] | 
 
 def imports_in(settings: Mapping[str, Any]) -> dict[str, str]:
     """The settings that name a network as `package.module:function`."""
-    networks = ("model", "lbgat_teacher", "las_network")
+    networks = filter(re.compile(r"model|\w+_(teacher|network)").fullmatch, settings)
     return {
-        name: settings[name]
-        for name in networks
-        if model_kind(settings.get(name, "")) == "function"
+        name: settings[name] for name in networks if model_kind(str(settings[name])) == "function"
     }
 
 

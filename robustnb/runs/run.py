@@ -337,6 +337,8 @@ class Run:
     def _require(self, name: str) -> None:
         if (self.path / name).exists():
             return
+        if not self.path.exists():
+            raise InputError(f"The folder {self.path} is gone. The run's command makes it again.")
         if (self.path / "results.json").exists():
             raise DamagedRunError(
                 f"The run in {self.path} has lost {name}. Its command rebuilds that if it can."

@@ -14,13 +14,14 @@ from dataclasses import replace
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from ..attacks.pgd import Threat
 from ..data.splits import sampling_order
 from ..evaluation.borrowing import NotFiniteError
 from ..evaluation.evaluate import evaluate
-from ..evaluation.result import Evaluation
+from ..evaluation.result import Evaluation, wilson_interval
 from ..geometry.features import snapshot
 from ..methods.catalogue import parse_method
 from ..models.adapter import frozen
@@ -166,6 +167,12 @@ def best_epoch(
     return leader if _beats_the_last(training, leaders_weights(), latest) else last
 
 # %% ../../nbs/lib/runs/validation.ipynb #a3c0e131
+def _most_kept(one_step: float, many_steps: float, images: int) -> float:
+    """Of the images that survive one step, the largest plausible share that survives many."""
+    survivors = torch.arange(round(one_step * images))
+    return wilson_interval(survivors < round(many_steps * images))[1]
+
+
 def training_warnings(row: Row, config: Config) -> Iterator[str]:
     """Warnings about one row of the history."""
     if config.data.val_size < 30:
@@ -176,10 +183,12 @@ def training_warnings(row: Row, config: Config) -> Iterator[str]:
         yield "Training has collapsed to one class. Try eps_warmup=0.5, or a lower lr or eps."
 
     strongest = row.get("val_margin", row["val_robust"])
-    # Half is telling, unless the images are few or epsilon is still rising.
     is_ramping = row["epoch"] - 1 < config.step.eps_warmup * config.optimisation.epochs
-    share = 0.25 if is_ramping or config.data.val_size < 200 else 0.5
-    only_one_step_fails = row["val_fgsm"] > 0.25 and strongest < share * row["val_fgsm"]
+    telling = 0.25 if is_ramping else 0.5  # a model has yet to meet the whole epsilon
+    only_one_step_fails = (
+        row["val_fgsm"] > 0.25
+        and _most_kept(row["val_fgsm"], strongest, config.data.val_size) < telling
+    )
     if only_one_step_fails and _is_adversarial(config):
         yield (
             "Catastrophic overfitting: the model resists one attack step on validation, but not "

@@ -10,7 +10,7 @@ __all__ = ['Methods', 'Sweep', 'MOST_RUNS', 'Epsilons', 'read_methods', 'read_sw
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -102,6 +102,7 @@ class Configuration:
     parts: tuple[str, ...]  # the names of the base and the add-ons
     parameters: dict[str, Any]
     swept: dict[str, Any]
+    seeds: Any = None  # in place of the study's
 
 
 def require_few_runs(count: int) -> None:
@@ -122,6 +123,7 @@ def configurations(
     taken: set[str] = set()
     for family, own in read_methods(methods):
         _refuse_the_studys_own({*own, *values, *common}, {*values, *common})
+        seeds = own.pop("seeds", None)
         parts = parse_method(own.get("method", "at"))
         takes = {*GENERAL, *method_options(parts)}
         taken |= takes
@@ -133,7 +135,8 @@ def configurations(
             swept = dict(zip(names, combination, strict=True))
             label = family + "".join(f", {name}={value}" for name, value in swept.items())
             part_names = tuple(part.name for part in parts)
-            grid.append(Configuration(label, family, part_names, shared | swept | own, swept))
+            parameters = shared | swept | own
+            grid.append(Configuration(label, family, part_names, parameters, swept, seeds))
 
     if not grid or len({row.label for row in grid}) < len(grid):
         raise InputError("A study needs at least one method, and a different label for each.")
@@ -211,5 +214,6 @@ def _curve_of(
             step_size = own["step_size"] * eps / own["eps"]
             changes = {"eps": eps, "eval_eps": own["eval_eps"], "step_size": step_size}
             label = f"{base.label}, eps={eps_text(eps)}"
-            points.append(Configuration(label, label, base.parts, base.parameters | changes, {}))
+            parameters = base.parameters | changes
+            points.append(replace(base, label=label, family=label, parameters=parameters))
     return points

@@ -8,7 +8,7 @@ __all__ = ['Executor', 'Task', 'run_task', 'run_all']
 # %% ../../nbs/lib/studies/workers.ipynb #027c346f
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import chdir
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -86,8 +86,8 @@ def run_all(
     callbacks: Callbacks,
     executor: Executor | None,
     read: Callable[..., Dataset],
-) -> dict[Key, str]:
-    """Train the runs with these parameters in these folders. Returns why any failed."""
+) -> Iterator[tuple[Key, str | None]]:
+    """Train the runs with these parameters in these folders. Yields each, with why it failed."""
     tasks = {
         key: Task(
             parameters,
@@ -103,7 +103,6 @@ def run_all(
         {key: executor.submit(run_task, task) for key, task in tasks.items()} if executor else {}
     )
 
-    failures = {}
     for key, task in tasks.items():
         log(f"Run {task.turn.number} of {len(tasks)}: {key[0]}, seed {key[1]}")
         try:
@@ -111,6 +110,5 @@ def run_all(
         except Exception as error:  # the executor's own, as when a worker is killed
             failure = _failure(error)
         if failure:
-            failures[key] = failure
             log(f"This run {failure}")
-    return failures
+        yield key, failure

@@ -85,17 +85,17 @@ class StepConfig(Options):
         return self.step_size or usual_step(self.eps, self.steps)
 
 
-def int8_pays(settings: StepConfig, base: str, device: torch.device) -> bool:
-    """Whether int8 attacks a large ResNet more quickly here, and is known to be as strong."""
+def int8_pays(settings: StepConfig, base: str, model: nn.Module, device: torch.device) -> bool:
+    """Whether int8 attacks this model more quickly here, and is known to be as strong."""
     was_tried = base == "at" and settings.norm == "linf" and settings.steps >= 5
     has_amx = torch.cpu._is_amx_tile_supported()  # whose bf16 is as quick
     is_quicker = device.type == "cpu" and has_int8() and not has_amx
-    return settings.precision == "auto" and was_tried and is_quicker
+    return settings.precision == "auto" and was_tried and is_quicker and is_large_resnet(model)
 
 
 def _takes_int8(settings: StepConfig, base: str, model: nn.Module, device: torch.device) -> bool:
     if settings.attack_precision == "auto":
-        return is_large_resnet(model) and int8_pays(settings, base, device)
+        return int8_pays(settings, base, model, device)
     return settings.attack_precision == "int8" and device.type == "cpu" and has_int8()
 
 

@@ -13,7 +13,7 @@ import robustnb as rn
 from robustnb.models.build import build_model
 from robustnb.models.classifier import Classifier
 from robustnb.models.int8 import has_int8
-from robustnb.runs.build import on_this_machine
+from robustnb.runs.build import with_precisions
 from robustnb.runs.presets import resolve
 
 needs_int8 = pytest.mark.usefixtures("int8")
@@ -50,7 +50,8 @@ def test_int8_gives_each_image_its_own_gradient_however_small(name):
     exact = gradient()
     with network.folded(int8=True):
         errors = (gradient() - exact).norm(dim=1) / exact.norm(dim=1)
-    assert errors.min() > 1e-3 and errors.max() < 0.7, "ReLUs flip, but rounding to zero gives 1"
+    bound = 0.5 if torch.cpu._is_vnni_supported() else 0.7  # without it, weights have 7 bits
+    assert errors.min() > 1e-3 and errors.max() < bound, "ReLUs flip, but rounding to zero gives 1"
     assert torch.equal(gradient(), exact)
 
 
@@ -92,9 +93,10 @@ def test_auto_quantises_long_attacks_on_resnets(other, has_amx, expected, monkey
     monkeypatch.setattr("robustnb.training.trainer.has_int8", lambda: True)
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: has_amx)
     given = {"method": "at", "model": "preactresnet18", "steps": 7} | other
-    config = on_this_machine(resolve(given | {"device": "cpu"}, digits))
-
+    config = resolve(given | {"device": "cpu"}, digits)
     model = build_model(given.pop("model"), digits.train_images, 10)
+    config = with_precisions(config, model)
+
     trainer = rn.Trainer(model, optimiser=torch.optim.SGD(model.parameters(), 0), **given)
     trainer.set_up(digits.train.take(slice(8)), 8)
     assert (config.attack_precision == "int8") == trainer.setup.int8 == expected
@@ -103,7 +105,7 @@ def test_auto_quantises_long_attacks_on_resnets(other, has_amx, expected, monkey
 def test_a_run_whose_attack_auto_quantised_is_found_on_a_machine_without_int8(monkeypatch, capsys):
     monkeypatch.setattr("robustnb.training.trainer.has_int8", lambda: False)  # a patch is code too
     with monkeypatch.context() as patch:
-        patch.setattr("robustnb.runs.build._int8_pays", lambda *_: True)
+        patch.setattr("robustnb.runs.build.int8_pays", lambda *_: True)
         interrupted(1)
     capsys.readouterr()
     assert tiny().settings.attack_precision == "int8" and len([*Path("runs").glob("digits*")]) == 1

@@ -28,7 +28,7 @@ def test_every_papers_recipe_is_as_it_was_released():
     for key, changes in recipes.items():
         dataset, book, method = key.split()
         given = {"dataset": dataset, "recipe": book, "method": method, "preset": "paper"}
-        given |= {"device": "cpu", "precision": "fp32"}
+        given |= {"device": "cpu", "precision": "fp32", "attack_precision": "same"}
         config = on_this_machine(resolve(read_parameters(given), blank_data(dataset)))
         expected = common | changes | {"dataset": dataset, "method": method}
         if expected.get("sd_k") == "auto":  # SD under another paper's recipe: Table 1's now

@@ -139,6 +139,13 @@ def test_a_fall_to_a_third_is_reported_once_epsilon_has_risen():
     assert not said[0] and "Catastrophic" in said[1][0]
 
 
+def test_a_fall_that_few_images_could_show_by_chance_is_not_reported():
+    row = {"epoch": 3, "val_clean": 0.9, "val_fgsm": 0.4, "val_robust": 0.16, "val_top_share": 0.2}
+    configs = [Config.from_flat({"val_size": size}) for size in (50, 1000)]
+    few, many = (list(validation.training_warnings(row, config)) for config in configs)
+    assert not few and "Catastrophic" in many[0]
+
+
 def test_tracking_geometry_changes_no_weight():
     plain, tracked = (tiny(method="at+sd", augment=True, track_geometry=on) for on in (False, True))
     assert same_weights(plain.path, tracked.path) and "val_vdws" not in plain.history

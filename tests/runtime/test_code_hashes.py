@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from every_method import HELPERS
 from helpers import ROOT, TINY, adam, interrupted, python, same_weights, tiny
 
 import robustnb as rn
@@ -95,6 +96,14 @@ def test_comments_docstrings_and_layout_do_not_count(edit):
     first = folder_of(**OWN)
     edit("def _flat(x):", '# a note\n\n\ndef _flat(\n    x,\n):\n    """Flatten."""')
     assert folder_of(**OWN) == first
+
+
+@pytest.mark.parametrize("part", HELPERS)
+def test_the_code_of_a_helper_network_counts(part, edit):
+    given = {"method": part if part == "lbgat" else f"at+{part}", HELPERS[part]: "mine:net"}
+    first = folder_of(**given)
+    edit("flatten(1)", "flatten(1) - 0.5")
+    assert folder_of(**given) != first
 
 
 def test_a_value_that_is_set_from_outside_counts(edit, monkeypatch):

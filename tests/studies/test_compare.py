@@ -353,3 +353,51 @@ def test_a_method_that_brings_more_steps_is_tested_though_it_validates_more_ofte
     given = {"dataset": own, "model": "mlp", "las_network": "mlp", "epochs": 1, "attacks": "none"}
     differences = rn.compare("at,at+las", "0", **given).differences()
     assert "validate_every" in differences.also_differs_in.iloc[0]
+
+
+def test_a_study_outlives_its_run_folders_and_trains_only_what_it_lacks(capsys):
+    given = SMALL | {"methods": "at,at+sd", "study_dir": "study", "curve": 0.05}
+    first = rn.compare(seeds="0", **given)
+    shutil.rmtree("runs")
+    assert str(Path.cwd()) not in Path("study/study.json").read_text()
+    opened = rn.load_study("study")
+    pd.testing.assert_frame_equal(opened.runs, first.runs)
+    pd.testing.assert_frame_equal(opened.against_curves(), first.against_curves())
+    with pytest.raises(rn.InputError, match="is gone"):
+        opened.finished["at", 0].checkpoint("last")
+
+    grown = rn.compare(seeds="0,1", **given)
+    assert "6 runs, of which 3 are still to do" in capsys.readouterr().out
+    assert set(rn.list_runs().folder) == {str(grown.finished[row, 1].path) for row in first.runs.label}
+    pd.testing.assert_frame_equal(grown.runs.query("seed == 0"), first.runs)
+
+
+def test_a_kept_figure_stands_in_for_no_other_run_or_evaluation(monkeypatch):
+    given = SMALL | {"methods": "at", "seeds": "0", "study_dir": "study"}
+    first = rn.compare(**given)
+    shutil.rmtree("runs")
+    stronger = rn.compare(**given | {"attacks": "fgsm,pgd10"})
+    assert stronger.finished["at", 0].path.exists() and "pgd10" in stronger.runs
+    shutil.rmtree("runs")
+    other = rn.compare(**given | {"lr": 0.02}, overwrite=True)
+    assert other.finished["at", 0].path.exists() and other.runs.run[0] != first.runs.run[0]
+
+
+def test_a_long_study_reports_each_run_as_it_comes(monkeypatch):
+    def dies_in_sd(row, model, run):
+        if run.label == "at+sd":
+            raise Killed
+
+    monkeypatch.setattr("robustnb.studies.compare.REPORT_SECONDS", 0)
+    with pytest.raises(Killed):
+        rn.compare("at,at+sd", "0", study_dir="study", callbacks=[dies_in_sd], **SMALL)
+    assert pd.read_csv("study/runs.csv").label.tolist() == ["at"]
+
+
+def test_a_row_may_have_seeds_of_its_own_and_its_curve_takes_them():
+    study = rn.compare("at[seeds=0,3],at+sd", "0", curve=0.05, **SMALL)
+    seeds = study.runs.groupby("label").seed.agg(list).to_dict()
+    assert seeds == {"at[seeds=0,3]": [0, 3], "at+sd": [0], "at[seeds=0,3], eps=0.05": [0, 3]}
+    assert set(study.differences().seeds) == {1}
+    history = study.finished["at+sd", 0].history
+    assert study.runs.set_index("label").last_train_robust["at+sd"] == history.train_robust.iloc[-1]
