@@ -148,6 +148,17 @@ def test_links_lead_somewhere():
         assert [link for link in links if not (page.parent / link).exists()] == [], page
 
 
+def anchor_of(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
+def test_links_into_a_page_lead_to_one_of_its_headings():
+    for page in [*PAGES, *ROOT.glob("nbs/**/[!.]*.ipynb")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", prose(page)):
+            headings = re.findall(r"(?m)^#+ (.*)", prose(page.parent / (file or page.name)))
+            assert anchor_of(anchor) in map(anchor_of, headings), f"{page}: {file}#{anchor}"
+
+
 def test_list_names_everything(capsys):
     assert main(["list"]) == 0
     lines = [
