@@ -153,7 +153,7 @@ class Classifier:
         """A block in which a model in eval mode does the same with less work."""
         model = self.model
         self._levelled = int8 or self.precision == "fp16"  # which would lose small gradients
-        self.model = folded_copy(model, self._folds, self._low, self.layout, int8)
+        self.model = folded_copy(model, self._folds, self._low, self.layout, int8, self.head)
         try:
             yield
         finally:

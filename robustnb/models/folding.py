@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from .adapter import logits_of
-from .int8 import in_int8
+from .fused import RoughBlock, Weights, is_fusable
+from .int8 import Rough, RoughConvolution, suits_int8
 
 # %% ../../nbs/lib/models/folding.ipynb #b0e13a13
 Folds = Mapping[nn.Conv2d, nn.BatchNorm2d | None]
@@ -47,9 +48,13 @@ def _readers(output: Tensor) -> Counter[Any]:
     return counts
 
 
+def _is_customised(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
 def _foldable(module: nn.Module) -> Iterator[nn.Module]:
     """The plain convolutions and BatchNorms that have no hook on or above them."""
-    if not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)):
+    if not _is_customised(module):
         if type(module) in (nn.Conv2d, nn.BatchNorm2d, nn.SyncBatchNorm):
             yield module
         for child in module.children():
@@ -101,26 +106,47 @@ def _absorbed(convolution: nn.Conv2d, norm: Any) -> tuple[Tensor, Tensor | None]
     return convolution.weight * scale.view(-1, 1, 1, 1), norm.bias - scale * centre
 
 
+def _in_int8(
+    model: nn.Module, weights: Weights, folds: Folds, spare: nn.Module | None
+) -> dict[nn.Module, Rough]:
+    """Each of our residual blocks as a whole, and any other convolution alone."""
+    rough: dict[nn.Module, Rough] = {}
+    for block in filter(is_fusable, model.modules()):
+        layers = set(block.modules())
+        convolutions = {layer for layer in layers if type(layer) is nn.Conv2d}
+        is_folded = convolutions <= weights.keys() and folds[block.branch[0]] is not None
+        is_watched = spare in layers or any(map(_is_customised, layers))
+        if is_folded and not is_watched and _is_affine(block.activate[0]):
+            rough[block] = RoughBlock(block, weights)
+
+    fused = {layer for block in rough for layer in block.modules()}
+    for convolution in filter(suits_int8, weights.keys() - fused):
+        rough[convolution] = RoughConvolution(convolution, *weights[convolution])
+    return rough
+
+
 def folded_copy(
     model: nn.Module,
     folds: Folds,
     dtype: torch.dtype | None = None,
     layout: Any = None,
     int8: bool = False,
+    spare: nn.Module | None = None,
 ) -> nn.Module:
-    """A model for attacks that computes what `model` now does in eval mode."""
+    """A model for attacks that computes what `model` now does in eval mode, and calls `spare`."""
     forwards: dict[nn.Module, Any] = {}
+    weights = {}
     plain = {None, *_foldable(model)}  # the user may have changed some since
     for convolution, norm in ((c, n) for c, n in folds.items() if {c, n} <= plain):
         weight, bias = _absorbed(convolution, norm)
         low = None if weight.dtype == torch.float64 else dtype  # autocast leaves float64 alone
         weight = weight.to(low, memory_format=layout or torch.preserve_format)
         bias = None if bias is None else bias.to(low)
-        rough = in_int8(convolution, weight, bias) if int8 else None
-        forwards[convolution] = rough or partial(
-            convolution._conv_forward, weight=weight, bias=bias
-        )
+        weights[convolution] = weight, bias
+        forwards[convolution] = partial(convolution._conv_forward, weight=weight, bias=bias)
         if norm is not None:
             forwards[norm] = lambda batch: batch
+    if int8:
+        forwards |= _in_int8(model, weights, folds, spare)
     copy: nn.Module = _copied(model, forwards)
     return copy

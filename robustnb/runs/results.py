@@ -52,7 +52,7 @@ def answers(run: Run, asked: Record) -> bool:
     same_attacks = (
         settings.record(len(asked["data"]["classes"])).items() <= stored["settings"].items()
     )
-    return same_attacks and counts.items() <= stored["samples"].items()
+    return bool(same_attacks and counts.items() <= stored["samples"].items())
 
 # %% ../../nbs/lib/runs/results.ipynb #af9a62bc
 def write_results(run: Run, device: str, group: Group = ALONE, quiet: bool = False) -> None:

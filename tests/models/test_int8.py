@@ -2,17 +2,22 @@
 
 from copy import deepcopy
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import interrupted, tiny
+from torch import nn
 
 import robustnb as rn
 from robustnb.models.build import build_model
 from robustnb.models.classifier import Classifier
-from robustnb.models.int8 import has_int8
+from robustnb.models.folding import find_folds, folded_copy
+from robustnb.models.fused import RoughBlock
+from robustnb.models.int8 import RoughConvolution, has_int8
+from robustnb.models.networks import Block
 from robustnb.runs.build import with_precisions
 from robustnb.runs.presets import resolve
 
@@ -53,6 +58,63 @@ def test_int8_gives_each_image_its_own_gradient_however_small(name):
     bound = 0.5 if torch.cpu._is_vnni_supported() else 0.7  # without it, weights have 7 bits
     assert errors.min() > 1e-3 and errors.max() < bound, "ReLUs flip, but rounding to zero gives 1"
     assert torch.equal(gradient(), exact)
+
+
+def relative_errors(layer, rough, batch):
+    """Of the output and of the input's gradient."""
+    outputs = layer(batch.requires_grad_()), rough(batch)
+    push = torch.randn_like(outputs[0])
+    gradients = [torch.autograd.grad(output, batch, push)[0] for output in outputs]
+    return [((ours - exact).norm() / exact.norm()).item() for exact, ours in (outputs, gradients)]
+
+
+@needs_int8
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_convolution_of_any_shape_has_its_input_gradient(stride):
+    torch.manual_seed(0)
+    for kernel, padding, side in product([2, 3, (4, 5), 7], [0, 1, (3, 2)], [8, 9]):
+        layer = nn.Conv2d(32, 32, kernel, stride, padding).requires_grad_(False)
+        rough = RoughConvolution(layer, layer.weight, layer.bias)
+        errors = relative_errors(layer, rough, torch.randn(2, 32, side, 10))
+        assert max(errors) < 0.03, (kernel, padding, side)
+
+
+def unsettled_block(*shape):
+    torch.manual_seed(0)
+    block = Block(*shape).eval().requires_grad_(False)
+    for norm in (block.activate[0], block.branch[1]):
+        norm.weight.normal_()
+        for values in (norm.bias, norm.running_mean):
+            values.normal_(0, 0.3)
+        norm.running_var.uniform_(0.5, 2)
+    return block
+
+
+@needs_int8
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(32, 32, 1), (32, 64, 1), (64, 32, 2)])
+def test_a_fused_block_is_the_block_on_its_first_call_and_on_later_ones(shape, dtype):
+    block = unsettled_block(*shape)
+    model = nn.Sequential(block, nn.Flatten())
+    batch = torch.randn(4, shape[0], 9, 8)
+    copy = folded_copy(model, find_folds(model, batch), dtype, int8=True)
+    assert isinstance(copy[0].forward, RoughBlock)
+    for _ in range(2):
+        output, gradient = relative_errors(block, copy[0], batch.clone())
+        assert output < 0.03 and gradient < 0.2
+
+
+@needs_int8
+def test_a_layer_that_is_watched_keeps_its_block_from_being_fused():
+    block = unsettled_block(32, 32, 1)
+    model = nn.Sequential(block, nn.Flatten())
+    batch, calls = torch.randn(2, 32, 4, 4), []
+    folds = find_folds(model, batch)
+    spared = folded_copy(model, folds, int8=True, spare=block.branch[2])
+    block.branch[2].register_forward_hook(lambda *_: calls.append(1))
+    for copy in (spared, folded_copy(model, folds, int8=True)):
+        copy(batch)
+    assert len(calls) == 2
 
 
 def noted_loss(made, kind, loss, step):

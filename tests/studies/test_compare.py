@@ -368,7 +368,7 @@ def test_a_study_outlives_its_run_folders_and_trains_only_what_it_lacks(capsys):
 
     grown = rn.compare(seeds="0,1", **given)
     assert "6 runs, of which 3 are still to do" in capsys.readouterr().out
-    assert set(rn.list_runs().folder) == {str(grown.finished[row, 1].path) for row in first.runs.label}
+    assert {path.name for path in Path("runs").iterdir()} == set(grown.runs.query("seed == 1").run)
     pd.testing.assert_frame_equal(grown.runs.query("seed == 0"), first.runs)
 
 
