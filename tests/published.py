@@ -1,4 +1,4 @@
-"""Five published robust networks, as a stranger's classes. reports/evaluation cites them."""
+"""Five published robust networks, as a stranger's classes. reports/evaluation.ipynb cites them."""
 
 from collections import OrderedDict
 

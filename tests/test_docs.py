@@ -31,6 +31,7 @@ from robustnb.studies.compare import StudySettings
 from robustnb.studies.grid import configurations
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("reports/**/*.md")]
+NOTEBOOKS = [*ROOT.glob("nbs/**/[!.]*.ipynb"), *ROOT.glob("reports/*.ipynb")]
 
 
 EXAMPLES = {
@@ -143,7 +144,7 @@ def prose(page):
 
 
 def test_links_lead_somewhere():
-    for page in [*PAGES, *ROOT.glob("nbs/**/[!.]*.ipynb")]:
+    for page in [*PAGES, *NOTEBOOKS]:
         links = re.findall(r"\]\((?!http|#)([^)#]+)", prose(page))
         assert [link for link in links if not (page.parent / link).exists()] == [], page
 
@@ -153,7 +154,7 @@ def anchor_of(heading):
 
 
 def test_links_into_a_page_lead_to_one_of_its_headings():
-    for page in [*PAGES, *ROOT.glob("nbs/**/[!.]*.ipynb")]:
+    for page in [*PAGES, *NOTEBOOKS]:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", prose(page)):
             headings = re.findall(r"(?m)^#+ (.*)", prose(page.parent / (file or page.name)))
             assert anchor_of(anchor) in map(anchor_of, headings), f"{page}: {file}#{anchor}"

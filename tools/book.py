@@ -1,6 +1,6 @@
-"""Run the notebooks at the top of nbs/, and store their outputs in them.
+"""Run the chapters and the reports, and store their outputs in them.
 
-Usage: python tools/book.py [PREFIX ...], such as `02 33`. With none, it runs them all, which
+Usage: python tools/book.py [PREFIX ...], such as `02 fast`. With none, it runs them all, which
 needs CIFAR-10 and over two hours on one core. Runs that are already in runs/ are reused.
 """
 
@@ -26,7 +26,7 @@ PARAMETERS: dict[str, dict[str, object]] = {
     "04": {"dataset": "cifar10"},
     "10": {"dataset": "cifar10"},
     "11": {"dataset": "cifar10", "base": "trades"},
-    "13": {"dataset": "runs/photos"},  # which reports/defaults/measure.py makes
+    "13": {"dataset": "runs/photos"},  # which reports/defaults.ipynb makes
     "21": ANALYSED,
     "22": {"epochs": 3, "attacks": "pgd20,cw", "curve": "0.025,0.05,0.15"},
     "30": ANALYSED,
@@ -90,7 +90,7 @@ def refresh(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    for path in sorted(ROOT.glob("nbs/*.ipynb")):
+    for path in sorted([*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("reports/*.ipynb")]):
         if path.name.startswith(tuple(sys.argv[1:] or [""])):
             print(path.name, flush=True)
             refresh(path)

@@ -61,7 +61,7 @@ def configuration(folder: Path) -> dict[str, Any]:
     sections = {
         "Manual": [f"docs/{name}.md" for name in MANUAL.split()],
         "Book": pages("nbs/*.ipynb"),
-        "Reports": pages("reports/*/README.md") + pages("reports/*.md"),
+        "Reports": pages("reports/*.ipynb") + pages("reports/*/README.md") + pages("reports/*.md"),
         "Library": pages("nbs/lib/**/*.ipynb"),
     }
     contents = [{"section": name, "contents": listed} for name, listed in sections.items()]

@@ -84,11 +84,9 @@ def profile(job: Callable[[], object], device: torch.device) -> tuple[pd.Series,
     held = accumulate((c["Bytes"] for c in changes if c["Device Type"] == int(cuda)), initial=0)
     times = pd.Series(
         {
-            e.key.removeprefix("aten::"): e.self_device_time_total
-            if cuda
-            else e.self_cpu_time_total
+            e.key.partition("::")[2]: e.self_device_time_total if cuda else e.self_cpu_time_total
             for e in profiler.key_averages()
-            if e.key.startswith("aten::")
+            if e.key.startswith(("aten::", "onednn::"))
         }
     )
     return times.sort_values(ascending=False) / times.sum(), max(held)

@@ -12,6 +12,7 @@ from helpers import interrupted, tiny
 from torch import nn
 
 import robustnb as rn
+from robustnb.benchmark.timing import profile
 from robustnb.models.build import build_model
 from robustnb.models.classifier import Classifier
 from robustnb.models.folding import find_folds, folded_copy
@@ -115,6 +116,13 @@ def test_a_layer_that_is_watched_keeps_its_block_from_being_fused():
     for copy in (spared, folded_copy(model, folds, int8=True)):
         copy(batch)
     assert len(calls) == 2
+
+
+@needs_int8
+def test_the_benchmarks_profile_counts_int8_convolutions():
+    layer = nn.Conv2d(32, 32, 3).requires_grad_(False)
+    job = partial(RoughConvolution(layer, layer.weight, layer.bias), torch.rand(2, 32, 8, 8))
+    assert "qconv2d_pointwise" in profile(job, torch.device("cpu"))[0]
 
 
 def noted_loss(made, kind, loss, step):
