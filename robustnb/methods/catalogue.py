@@ -75,7 +75,10 @@ def parse_part(word: str) -> type[Part]:
     if ":" in word:
         part: type[Part] = register(imported(word))
         return part
-    return PARTS[choose(word, PARTS, "method")]
+    try:
+        return PARTS[choose(word, PARTS, "method")]
+    except InputError as error:
+        raise InputError(f"{error} For one of your own, write MODULE:CLASS.") from None
 
 
 def _place(addon: type[Part]) -> tuple[int, str]:

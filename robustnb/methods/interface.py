@@ -119,12 +119,12 @@ class Step:
 
     @cached_property
     def clean_output(self) -> Output:
-        """The training pass on the clean images. Not for use before the loss stage."""
+        """The clean images' `logits` and `features`. Not for use before the loss stage."""
         return self.setup.network(self.clean)
 
     @cached_property
     def output(self) -> Output:
-        """The training pass on the adversarial images. Not for use before the loss stage."""
+        """The adversarial images' `logits` and `features`. Not for use before the loss stage."""
         return self.setup.network(self.adversarial)
 
     def whole(self, own: Tensor) -> Tensor:

@@ -116,7 +116,8 @@ def _in_int8(
         convolutions = {layer for layer in layers if type(layer) is nn.Conv2d}
         is_folded = convolutions <= weights.keys() and folds[block.branch[0]] is not None
         is_watched = spare in layers or any(map(_is_customised, layers))
-        if is_folded and not is_watched and _is_affine(block.activate[0]):
+        norm = block.activate[0]  # which the convolution before the block may have absorbed
+        if is_folded and not is_watched and _is_affine(norm) and norm not in folds.values():
             rough[block] = RoughBlock(block, weights)
 
     fused = {layer for block in rough for layer in block.modules()}

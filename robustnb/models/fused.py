@@ -24,12 +24,20 @@ def is_fusable(module: nn.Module) -> TypeGuard[Any]:
     """Whether a module is a `Block` with ReLU, just as we build it, and wide enough to gain."""
     if type(module) is not Block or module.raw_skip:
         return False
-    kinds = [type(layer) for layer in (*module.activate, *module.branch)]
-    if kinds != [nn.BatchNorm2d, nn.ReLU, nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Conv2d]:
+    layers: Any = [*module.activate.modules(), *module.branch.modules()]
+    activation = [nn.BatchNorm2d, nn.ReLU]
+    usual = [nn.Sequential, *activation, nn.Sequential, nn.Conv2d, *activation, nn.Conv2d]
+    if list(map(type, layers)) != usual:
         return False
-    has_plain_skip = module.skip is None or type(module.skip) is nn.Conv2d
-    convolutions: Any = module.branch[::3]
-    return has_plain_skip and all(map(suits_int8, convolutions))
+
+    first, second = layers[4], layers[7]
+    skip = module.skip
+    has_usual_skip = skip is None or (
+        type(skip) is nn.Conv2d
+        and (skip.kernel_size, skip.padding, skip.groups) == ((1, 1), (0, 0), 1)
+        and skip.stride == first.stride
+    )
+    return has_usual_skip and suits_int8(first) and suits_int8(second) and second.stride == (1, 1)
 
 
 class RoughBlock(Rough):

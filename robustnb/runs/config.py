@@ -30,7 +30,7 @@ class DataConfig(Options):
     class_map: str | None = option(None, CLASS_MAP_HELP)
     train_size: int | None = option(None, "Train on a class-balanced subset of this size.", ge=2)
     val_size: int = option(
-        1000, "Images held out to choose the best checkpoint; by default at most a tenth.", ge=1
+        1000, "Images held out for validation. By default at most a tenth of the data set.", ge=1
     )
     split_seed: int = option(
         0, "Seed of those subsets, and of a test split where the data have none.", ge=0
@@ -117,7 +117,7 @@ class EvaluationConfig(Options):
         None, "Images attacked at once at the end. Unset: twice batch_size. A GPU likes 1000.", ge=1
     )
     track_geometry: bool = option(
-        False, "Add Gram differences, VDWS and effective rank to each epoch's history."
+        False, "Add the features' Gram differences, volumes and rank to each epoch's history."
     )
 
 

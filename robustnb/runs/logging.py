@@ -143,7 +143,7 @@ class Progress:
             rest = (self.turn.total - 1) * training.total_steps * step_seconds
             text += f", and about {duration(rest)} for the study's other runs on one worker"
         if config.evaluation.attacks != "none":
-            text += ", and then the evaluation, which can take as long"
+            text += ". Validation and the final evaluation come on top, and can take longer"
         return f"{text}."
 
 # %% ../../nbs/lib/runs/logging.ipynb #e312fdb7

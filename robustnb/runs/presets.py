@@ -33,7 +33,7 @@ from ..training.trainer import usual_step
 PRESETS = {
     "quick": "A small network and a short attack: about ten minutes on a CPU.",
     "mini": "A small copy of SD's recipe, with SGD and shifts: a quarter of an hour on a CPU.",
-    "fast": "A longer run with Muon: about 40 minutes on a CPU, by estimate.",
+    "fast": "A longer run on a deeper network: about an hour on a CPU, by estimate.",
     "paper": "The recipe of the method's paper: hours or days on a GPU.",
     "modern": "Wang et al.'s recipe, with SiLU, label smoothing and EMA: days on a GPU.",
     "finetune": "Harden a pretrained model on your own images.",

@@ -451,8 +451,12 @@ def labelled(runs: Sequence[Run]) -> dict[str, Run]:
 def _state_of(run: Run) -> dict[str, Any]:
     epochs = run.record["settings"]["epochs"]
     if (run.path / "results.json").exists():
-        best = run.results["accuracy"]["best"]
-        return {"state": "finished", "clean": best["clean"], "worst": best.get("worst")}
+        best = run.results["evaluation"]["best"]
+        state = {"state": "finished", "clean": best["accuracy"]["clean"]}
+        if "worst" in best["accuracy"]:
+            under = f"{run.record['settings']['attacks']} (n={best['samples']['worst']})"
+            state |= {"worst": best["accuracy"]["worst"], "under": under}
+        return state
     done = len(run.history) if (run.path / "history.csv").exists() else 0
     return {"state": f"epoch {done} of {epochs}"}
 
@@ -461,7 +465,8 @@ def list_runs(folder: str | Path | None = None) -> pd.DataFrame:
     """A row for each run in `folder`, by default `runs/`, from the oldest to the newest.
 
     The columns are `folder`, `dataset`, `method`, `state`, the best checkpoint's `clean` and
-    `worst` accuracy, and each setting that varies. If the runs' code differs, so does `code`.
+    `worst` accuracy in the run's own evaluation, the attacks that this was `under`, and each
+    setting that varies. If the runs' code differs, so does `code`.
 
     Example:
         rn.list_runs("runs").sort_values("worst")
@@ -479,7 +484,7 @@ def list_runs(folder: str | Path | None = None) -> pd.DataFrame:
             row |= _state_of(run)
         rows.append(row)
 
-    columns = ["folder", "dataset", "method", "state", "clean", "worst"]
+    columns = ["folder", "dataset", "method", "state", "clean", "worst", "under"]
     table = pd.DataFrame(rows, columns=columns)
     for name in varying_settings(list(runs.values())):
         if name not in columns:

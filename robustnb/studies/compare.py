@@ -47,7 +47,7 @@ from robustnb.studies.grid import (
     sweep_text,
     with_curves,
 )
-from .study import Key, Study, kept_of, read_study, run_of, study_of
+from .study import Entry, Key, Study, kept_of, kept_run, read_study, study_of
 from .workers import Executor, run_all
 
 # %% ../../nbs/lib/studies/compare.ipynb #8d682aca
@@ -127,9 +127,7 @@ def compare(
     report = _report(asked, plan)
     report.check()
 
-    kept = plan.group.on_rank_zero(partial(_kept_entries, plan, report.folder))
-    to_do = [key for key in plan.to_do if key not in kept or kept[key].get("missing")]
-    log(f"{len(plan.parameters)} runs, of which {len(to_do)} are still to do.")
+    to_do = _still_to_do(plan, report.folder)
     for remark in plan.remarks:
         log(remark)
 
@@ -159,7 +157,8 @@ def _train(
         if failure:
             plan.failures[key] = failure
         if plan.group.rank == 0 and time.monotonic() - written >= REPORT_SECONDS:
-            write()
+            with suppress(InputError, OSError):  # the last write says why, once all is trained
+                write()
             written = time.monotonic()
 
 # %% ../../nbs/lib/studies/compare.ipynb #80a69880
@@ -197,6 +196,7 @@ def plan_study(
         row.label: common_seeds if row.seeds is None else _read_seeds(row.seeds) for row in grid
     }
     require_few_runs(sum(map(len, seeds.values())))
+    _require_shared_seeds(grid, seeds, baseline)
     in_order = dict.fromkeys(chain(common_seeds, *seeds.values()))
     runs = [(seed, row) for seed in in_order for row in grid if seed in seeds[row.label]]
 
@@ -224,6 +224,17 @@ def _read_seeds(seeds: Any) -> list[int]:
     if not len(listed):
         raise InputError("A study needs at least one seed.")
     return list(dict.fromkeys(count_of("A seed", seed, least=0) for seed in listed))
+
+
+def _require_shared_seeds(
+    grid: list[Configuration], seeds: Mapping[str, list[int]], baseline: str | None
+) -> None:
+    for row in grid:
+        base = baseline or (base_of(row, grid) or row).label
+        if set(seeds[row.label]).isdisjoint(seeds[base]):
+            raise InputError(
+                f"{row.label!r} is compared with {base!r} seed by seed, and they share none."
+            )
 
 
 def _add_run(plan: StudyPlan, key: Key, job: Job) -> None:
@@ -274,33 +285,46 @@ def _report(asked: Mapping[str, Any], plan: StudyPlan | None) -> Report:
     )
 
 
-def _entry(plan: StudyPlan, key: Key, home: Path) -> dict[str, Any]:
-    """One run in study.json."""
+def _entry(plan: StudyPlan, key: Key, kept: Entry | None, home: Path) -> Entry:
+    """One run in study.json: from its folder, or else as it was kept."""
     folder = plan.folders[key]
-    run = None
     relative = Path(os.path.relpath(folder.path.resolve(), home.resolve()))
     entry = {"label": key[0], "seed": key[1], "folder": relative.as_posix()}
     with suppress(DamagedRunError):
         run = finished_run(folder)
-    return entry | (kept_of(run) if run else {"missing": plan.failures.get(key, "not finished")})
+        if run:
+            return entry | kept_of(run)
+
+    entry = (kept or {}) | entry | {"missing": None}
+    if not (kept and _suffices(kept, folder)):
+        failure = plan.failures.get(key, "not finished")
+        entry["missing"] = failure.replace(f"{project_root()}{os.sep}", "")
+    return entry
 
 
-def _kept_entries(plan: StudyPlan, home: Path) -> dict[Key, dict[str, Any]]:
-    """What the study in `home` has of planned runs that lack a folder."""
+def _kept_entries(plan: StudyPlan, home: Path) -> dict[Key, Entry]:
+    """What the study in `home` has of the planned runs."""
     entries = []
     with suppress(InputError):
         entries = read_study(home)["runs"]
     by_id = {entry["record"]["id"]: entry for entry in entries if "record" in entry}
+    ids = {key: folder.record["id"] for key, folder in plan.folders.items()}
+    return {key: by_id[own] for key, own in ids.items() if own in by_id}
 
-    kept = {}
-    for key, folder in plan.folders.items():
-        entry = by_id.get(folder.record["id"])
-        if entry and not (folder.path / "config.json").exists():
-            entry = entry | {"label": key[0], "missing": None}
-            if not answers(run_of(entry, home), folder.record):
-                entry["missing"] = "its folder is gone, and it had another evaluation"
-            kept[key] = entry
-    return kept
+
+def _suffices(entry: Entry, folder: RunFolder) -> bool:
+    return answers(kept_run(entry, folder.path), folder.record)
+
+
+def _still_to_do(plan: StudyPlan, home: Path) -> list[Key]:
+    kept = plan.group.on_rank_zero(partial(_kept_entries, plan, home))
+    done = {key for key, entry in kept.items() if _suffices(entry, plan.folders[key])}
+    to_do = [key for key in plan.to_do if key not in done]
+    log(f"{len(plan.parameters)} runs, of which {len(to_do)} are still to do.")
+    gone = [key for key in to_do if key in kept and not plan.folders[key].path.exists()]
+    if gone:
+        log(f"{len(gone)} must be trained again for this evaluation: their folders are gone.")
+    return to_do
 
 
 def _write(plan: StudyPlan, report: Report, command: str) -> dict[str, Any]:
@@ -322,7 +346,7 @@ def _write(plan: StudyPlan, report: Report, command: str) -> dict[str, Any]:
 
     with locked(report.folder):
         kept = _kept_entries(plan, report.folder)
-        runs = [kept.get(key) or _entry(plan, key, report.folder) for key in plan.parameters]
+        runs = [_entry(plan, key, kept.get(key), report.folder) for key in plan.parameters]
         content = {"format": STUDY_FORMAT, "command": command, "baseline": plan.baseline}
         content |= {"rows": rows, "runs": runs}
         write_study(study_of(content, report.folder), content, report)

@@ -105,6 +105,36 @@ def test_a_fused_block_is_the_block_on_its_first_call_and_on_later_ones(shape, d
         assert output < 0.03 and gradient < 0.2
 
 
+class Halved(nn.Sequential):
+    def forward(self, batch):
+        return super().forward(batch) / 2
+
+
+CHANGES = {
+    "after a convolution": lambda model: model.insert(0, nn.Conv2d(32, 32, 3, padding=1)),
+    "another container": lambda model: setattr(model[0], "branch", Halved(*model[0].branch)),
+    "no activation": lambda model: setattr(model[0], "activate", nn.Identity()),
+    "a wide skip": lambda model: setattr(model[0], "skip", nn.Conv2d(32, 64, 3, 2, 1)),
+    "a grouped skip": lambda model: setattr(model[0], "skip", nn.Conv2d(32, 64, 1, 2, groups=2)),
+    "a late stride": lambda model: [
+        setattr(layer, "stride", (stride, stride))
+        for layer, stride in zip(model[0].branch[::3], (1, 2), strict=True)
+    ],
+}
+
+
+@needs_int8
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_block_that_is_not_as_we_build_it_still_computes_the_same(change):
+    model = nn.Sequential(unsettled_block(32, 64, 2), nn.Flatten())
+    CHANGES[change](model)
+    model.eval().requires_grad_(False)
+    batch = torch.randn(4, 32, 8, 8)
+    copy = folded_copy(model, find_folds(model, batch), int8=True)
+    output, gradient = relative_errors(model, copy, batch)
+    assert output < 0.03 and gradient < 0.2
+
+
 @needs_int8
 def test_a_layer_that_is_watched_keeps_its_block_from_being_fused():
     block = unsettled_block(32, 32, 1)

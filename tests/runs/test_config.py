@@ -18,6 +18,7 @@ from robustnb.runs.config import read_parameters
         ({"dataset": "cifar1O"}, "Did you mean 'cifar1"),
         ({"dataset": "svhn", "data_dir": "empty"}, "ROBUSTNB_OFFLINE forbids"),
         ({"method": "trdes"}, "Did you mean 'trades'"),
+        ({"method": "at+anchor"}, "write MODULE:CLASS"),
         ({"method": "sd"}, r"Did you mean 'at\+sd'"),
         ({"method": "at+trades"}, "one base"),
         ({"method": "at+sd+sd"}, "each add-on once"),

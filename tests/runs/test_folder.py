@@ -126,7 +126,8 @@ def test_runs_are_listed_with_what_varies(capsys):
     table = rn.list_runs("runs")
     assert table.state.tolist() == ["finished", "epoch 1 of 2", "damaged"]
     assert table.worst[0] == done.results["accuracy"]["best"]["worst"]
-    assert [*table] == ["folder", "dataset", "method", "state", "clean", "worst", "lr"]
+    assert [*table] == ["folder", "dataset", "method", "state", "clean", "worst", "under", "lr"]
+    assert table.under[0] == "fgsm (n=359)"
     assert main(["runs"]) == 0 and f"runs/{done.path.name} " in capsys.readouterr().out
     assert main(["list", "runs"]) == 2 and "robustnb runs" in capsys.readouterr().err
 

@@ -30,6 +30,7 @@ from robustnb.__main__ import main
 from robustnb.runs.build import build_run
 from robustnb.runs.training import Training
 from robustnb.runtime import code_hashes
+from robustnb.studies.study import read_study
 
 SMALL = TINY | {"model": "mlp", "epochs": 1, "attacks": "fgsm", "eval_size": 200}
 
@@ -179,6 +180,7 @@ def test_a_run_that_another_worker_holds_is_passed_over():
         ({"sweep": ["lr=0.1"]}, "values of each name"),
         ({"methods": {"mine": {"method": ["at", "sd"]}}}, "mine needs a method"),
         ({"seed": 3}, "sets seed itself"),
+        ({"methods": "at,at+sd[seeds=5]"}, "they share none"),
         ({"sweep": dict.fromkeys(("steps", "shift", "split_seed"), range(100))}, "1,000,000 runs"),
         ({"seeds": range(10**9)}, "the limit is 2,000"),
     ],
@@ -343,9 +345,11 @@ def test_one_damaged_run_does_not_stop_a_studys_report():
     study = rn.compare("at", "0,1", **TINY | RUN)
     (study.finished["at", 1].path / "last.safetensors").unlink()
     (study.finished["at", 1].path / "state.pt").unlink()
-    again = rn.compare("at", "0,1", **TINY | RUN)
-    assert [*again.finished] == [("at", 0)]
-    assert "has lost last.safetensors" in (again.path / "README.md").read_text()
+    pd.testing.assert_frame_equal(rn.compare("at", "0,1", **TINY | RUN).runs, study.runs)
+    other = rn.compare("at", "0,1", study_dir="other", **TINY | RUN)
+    assert [*other.finished] == [("at", 0)]
+    assert "has lost last.safetensors" in (other.path / "README.md").read_text()
+    assert str(Path.cwd()) not in (other.path / "study.json").read_text()
 
 
 def test_a_method_that_brings_more_steps_is_tested_though_it_validates_more_often(digits):
@@ -357,6 +361,7 @@ def test_a_method_that_brings_more_steps_is_tested_though_it_validates_more_ofte
 
 def test_a_study_outlives_its_run_folders_and_trains_only_what_it_lacks(capsys):
     given = SMALL | {"methods": "at,at+sd", "study_dir": "study", "curve": 0.05}
+    given["data_dir"] = Path.cwd()
     first = rn.compare(seeds="0", **given)
     shutil.rmtree("runs")
     assert str(Path.cwd()) not in Path("study/study.json").read_text()
@@ -372,10 +377,13 @@ def test_a_study_outlives_its_run_folders_and_trains_only_what_it_lacks(capsys):
     pd.testing.assert_frame_equal(grown.runs.query("seed == 0"), first.runs)
 
 
-def test_a_kept_figure_stands_in_for_no_other_run_or_evaluation(monkeypatch):
+def test_a_kept_figure_stands_in_for_no_other_run_or_evaluation(capsys):
     given = SMALL | {"methods": "at", "seeds": "0", "study_dir": "study"}
     first = rn.compare(**given)
     shutil.rmtree("runs")
+    failed = rn.compare(**given | {"attacks": "fgsm,pgd10"}, callbacks=[lambda row, model: 1 / 0])
+    assert failed.missing and "folders are gone" in capsys.readouterr().out
+    assert read_study(failed.path)["runs"][0]["results"] == first.finished["at", 0].results
     stronger = rn.compare(**given | {"attacks": "fgsm,pgd10"})
     assert stronger.finished["at", 0].path.exists() and "pgd10" in stronger.runs
     shutil.rmtree("runs")
@@ -392,6 +400,17 @@ def test_a_long_study_reports_each_run_as_it_comes(monkeypatch):
     with pytest.raises(Killed):
         rn.compare("at,at+sd", "0", study_dir="study", callbacks=[dies_in_sd], **SMALL)
     assert pd.read_csv("study/runs.csv").label.tolist() == ["at"]
+
+
+def test_a_report_that_cannot_be_written_meanwhile_stops_no_run(monkeypatch):
+    def edits_the_table(row, model):
+        Path("study").mkdir(exist_ok=True)
+        Path("study/table.tex").write_text("mine")
+
+    monkeypatch.setattr("robustnb.studies.compare.REPORT_SECONDS", 0)
+    with pytest.raises(rn.InputError, match=r"table\.tex"):
+        rn.compare("at", "0,1", study_dir="study", callbacks=[edits_the_table], **SMALL)
+    assert rn.list_runs().state.tolist() == ["finished"] * 2
 
 
 def test_a_row_may_have_seeds_of_its_own_and_its_curve_takes_them():
