@@ -88,6 +88,7 @@ def unsettled_block(*shape):
         for values in (norm.bias, norm.running_mean):
             values.normal_(0, 0.3)
         norm.running_var.uniform_(0.5, 2)
+    block.branch[3].weight.mul_(10)  # so that the skip does not hide the branch's faults
     return block
 
 
