@@ -98,7 +98,7 @@ def build_model(
 
     name = model_name(model)
     if model_kind(name) == "pretrained":
-        return pretrained_network(name, classes, download and not keys)
+        return pretrained_network(name, classes, images.shape[2:], download and not keys)
     if model_kind(name) == "function":
         return _call_factory(name, classes)
     if classes is None:

@@ -19,7 +19,7 @@ from .adapter import checked_logits, frozen, moved, require_outputs
 from .build import build_model, model_kind, model_name, robustbench_family
 from .classifier import find_head
 from .networks import Normalise
-from .pretrained import published_classes, statistics
+from .pretrained import processor_of, published_classes, statistics
 from .provenance import mark_origin
 from .robustbench import their_key, usual_statistics
 from .weights import classes_beside, load_checkpoint, read_weights, weights_file
@@ -168,7 +168,7 @@ def load_model(
     *,
     mean: Any = None,
     std: Any = None,
-    shape: Sequence[int] = (3, 32, 32),
+    shape: Sequence[int] | None = None,
 ) -> nn.Module:
     """A model in eval mode on the CPU, which maps images in [0, 1] to logits.
 
@@ -180,7 +180,8 @@ def load_model(
         weights: a checkpoint file or a run folder.
         classes: needed only if the weights do not show it.
         mean, std: of each channel, if the network expects normalised input.
-        shape: an image's (C, H, W), on which our own networks depend.
+        shape: an image's (C, H, W), on which some networks depend. Unset: a run's, timm's own, or
+            (3, 32, 32).
     """
     model = model if isinstance(model, nn.Module) else model_name(str(model))
     if not isinstance(weights, str | Path | None):
@@ -189,6 +190,9 @@ def load_model(
     classes = count_outputs(model, weights) if classes is None else count_of("classes", classes, 2)
     if weights and classes_beside(weights):
         shape = read_json(weights_file(weights)[0].with_name("config.json"))["data"]["shape"]
+    elif shape is None:
+        is_timms = isinstance(model, str) and model.startswith("timm/")
+        shape = (3, *processor_of(str(model)).size) if is_timms else (3, 32, 32)
 
     blank = torch.zeros(2, *shape)
     file = None if weights is None else str(weights)

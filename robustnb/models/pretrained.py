@@ -6,7 +6,7 @@
 __all__ = ['is_pretrained', 'pretrained_network', 'published_classes', 'Processor', 'processor_of', 'statistics', 'preprocessing']
 
 # %% ../../nbs/lib/models/pretrained.ipynb #26286d12
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, cast
@@ -33,12 +33,16 @@ def _package(name: str) -> tuple[Any, str]:
     return package, inside
 
 
-def pretrained_network(name: str, classes: int | None, download: bool) -> nn.Module:
+def pretrained_network(
+    name: str, classes: int | None, size: Sequence[int], download: bool
+) -> nn.Module:
     """The network, with its published weights if `download`. Other `classes` get a new head."""
     package, inside = _package(name)
     with reading(name):
         if name.startswith("timm/"):
-            network = package.create_model(inside, pretrained=download, num_classes=classes)
+            has_one_size = package.get_pretrained_cfg(inside).fixed_input_size
+            own = {"img_size": tuple(size)} if has_one_size else {}
+            network = package.create_model(inside, pretrained=download, num_classes=classes, **own)
             return cast(nn.Module, network)
         kind = package.AutoModelForImageClassification
         config = package.AutoConfig.from_pretrained(inside, trust_remote_code=False)

@@ -48,6 +48,19 @@ def test_sd_finds_a_pretrained_models_features(name, features):
     assert trainer.setup.network(images).features.shape == (2, features)
 
 
+@pytest.mark.slow
+def test_a_transformer_of_timms_is_built_for_the_size_of_the_images():
+    pytest.importorskip("timm")
+    name = from_the_hub("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k")
+    assert rn.load_model(name)(torch.rand(2, 3, 224, 224)).shape == (2, 1000)
+    images = torch.randint(256, (40, 3, 32, 48), dtype=torch.uint8)
+    np.savez("own.npz", images=images, labels=np.arange(40) % 2)
+    sizes = {"image_size": "32x48", "epochs": 1, "attacks": "none"}
+    run = rn.train(preset="finetune", model=name, dataset="own.npz", **sizes)
+    again = rn.load_model(name, run.path)
+    assert torch.equal(again(images / 255), run.model(images / 255))
+
+
 def saved(kind, processor, **options):
     """A tiny Hugging Face model in a folder, with a real processor."""
     transformers = pytest.importorskip("transformers")
