@@ -13,7 +13,7 @@ from robustnb.__main__ import main
 
 PAPERS_LAYER = re.compile(
     r"robustnb(\.(runtime|samples|attacks|geometry|methods|training|theory)(\..*)?"
-    r"|\.models\.(adapter|classifier|networks|folding|int8|autoencoder))?"
+    r"|\.models\.(adapter|classifier|networks|folding|fused|int8|autoencoder))?"
 )
 FLOORS = {"runtime": 0, "samples": 1, "models": 2, "attacks": 3, "geometry": 4, "methods": 5}
 FLOORS |= {"training": 6, "theory": 6, "data": 7, "migrations": 8, "outputs": 8, "evaluation": 8}
