@@ -213,8 +213,7 @@ class _Job:
         settings = self.settings
         bounded = self.runner.threat.bounds is not None
         names = settings.names() + (["transfer"] if self.runner.source else [])
-        if settings.needs_stand_in(len(self.test.labels)):
-            names = list(dict.fromkeys([*names, settings.stand_in(bounded)]))
+        names = settings.with_stand_in(names, len(self.test.labels), bounded)
         shape = self.test.images.shape[1:]
         classes = self.runner.classifier.classes
         check_attacks(names, settings.norm, shape, bounded, classes)

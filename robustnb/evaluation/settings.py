@@ -81,6 +81,11 @@ class AttackSettings(Options):
         sample = self.sample_size(images)
         return bool(self.epsilons()) or any(self.count(n, images) < sample for n in self.names())
 
+    def with_stand_in(self, names: list[str], images: int, bounded: bool) -> list[str]:
+        """`names`, and the stand-in if so many `images` need one."""
+        added = [self.stand_in(bounded)] if self.needs_stand_in(images) else []
+        return list(dict.fromkeys(names + added))
+
     def order(self, labels: Tensor) -> Tensor:
         """The order of the images that every subset is a beginning of."""
         if self.subset == "first":

@@ -304,10 +304,8 @@ def _attacked(subject: Subject, given: Mapping[str, Any], notes: Sequence[str]) 
     source = _source(given.get("source"), data, given.get("trust_code", False))
     group = join_group(pick_device(settings.device))
     count = settings.sample_size(len(samples.labels))
-    added = (
-        [settings.stand_in(data.bounded)] if settings.needs_stand_in(len(samples.labels)) else []
-    )
-    attacks = ",".join(dict.fromkeys(settings.names() + added)) or "none"
+    names = settings.with_stand_in(settings.names(), len(samples.labels), data.bounded)
+    attacks = ",".join(names) or "none"
     log(f"Attacking {subject.label} on {count:,} images of {data.name} with {attacks}.")
     with warnings.catch_warnings(action="ignore", category=RobustnessWarning):  # said at the end
         result = subject.attack(source=source, keep_examples="examples" in given, group=group)
