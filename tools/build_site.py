@@ -16,8 +16,8 @@ import yaml
 
 ROOT = Path(__file__).resolve().parents[1]
 MANUAL = (
-    "your-own data models methods evaluation comparing reproducing performance run-folder "
-    "parameters reference glossary contributing"
+    "your-own data models methods evaluation comparing reproducing theory performance "
+    "run-folder parameters reference glossary contributing"
 )
 
 
@@ -61,7 +61,7 @@ def configuration(folder: Path) -> dict[str, Any]:
     sections = {
         "Manual": [f"docs/{name}.md" for name in MANUAL.split()],
         "Book": pages("nbs/*.ipynb"),
-        "Reports": pages("reports/*.ipynb") + pages("reports/*/README.md") + pages("reports/*.md"),
+        "Reports": pages("reports/*.ipynb") + pages("reports/**/*.md"),
         "Library": pages("nbs/lib/**/*.ipynb"),
     }
     contents = [{"section": name, "contents": listed} for name, listed in sections.items()]
