@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from PIL import Image
@@ -78,7 +79,7 @@ def _require_picklable(function: Callable[[Any], Any]) -> None:
             f"Workers on this system need a data set that pickles: {error}. Set workers=0."
         ) from error
 
-# %% ../../nbs/lib/data/streamed.ipynb #c0fc6926
+# %% ../../nbs/lib/data/streamed.ipynb #c3455d5e
 class Reader:
     """Images that are read one at a time."""
 
@@ -92,6 +93,15 @@ class Reader:
         raise NotImplementedError
 
 
+def _empty_batch(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """In channels-last."""
+    # From NumPy: PyTorch's aligned blocks can leave gaps in a worker's heap, which then grows by
+    # half a batch at every step.
+    count, channels, height, width = shape
+    pixels = np.empty((count, height, width, channels), np.uint8 if dtype == torch.uint8 else "f4")
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2)
+
+# %% ../../nbs/lib/data/streamed.ipynb #c0fc6926
 @dataclass(frozen=True, eq=False)
 class StreamedImages(Dataset[Tensor]):
     """Some `rows` of a reader's images. As in a `TensorDataset`, a slice gives a tensor."""
@@ -141,7 +151,7 @@ class StreamedImages(Dataset[Tensor]):
         shape = (len(draws), *self.image_shape)
         if math.prod(shape) > 2**28:
             require_room(shape, self.dtype)
-        batch = torch.empty(shape, dtype=self.dtype, memory_format=torch.channels_last)
+        batch = _empty_batch(shape, self.dtype)
         for place, (number, seed) in enumerate(draws):
             image = self.preprocessing.tensor(self.reader.read(number, seed), seed)
             if image.shape[1:] != shape[2:] or len(image) not in (1, shape[1]):
@@ -156,7 +166,7 @@ class StreamedImages(Dataset[Tensor]):
         content = fingerprint(self.hashes[self.rows], self.reader.digest, self.image_shape, steps)
         return f"StreamedImages({len(self)} images, {content})"
 
-
+# %% ../../nbs/lib/data/streamed.ipynb #0b448cbd
 @dataclass(frozen=True)
 class _SeededSampler(Sequence[Any]):
     batches: Sequence[Tensor]
