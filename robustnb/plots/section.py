@@ -15,6 +15,7 @@ import pandas as pd
 from ..attacks.pgd import eps_text
 from ..evaluation.attacks import printed_name
 from ..evaluation.corruptions import FOR_VALIDATION, mean_corruption_accuracy
+from ..outputs import value_text
 from .evaluations import Models, class_table, evaluation_figures, numbered
 from robustnb.plots.pages import (
     csv_file,
@@ -29,6 +30,7 @@ from robustnb.plots.pages import (
     remake_section,
 )
 from ..runs.evaluate_models import Evaluations
+from ..runs.run import varying_settings
 from ..runtime.device import machine, pick_device
 
 # %% ../../nbs/lib/plots/section.ipynb #eb226e01
@@ -138,7 +140,7 @@ def _captions(models: Models) -> dict[str, str]:
         )
     return captions
 
-# %% ../../nbs/lib/plots/section.ipynb #10fe0665
+# %% ../../nbs/lib/plots/section.ipynb #d84dd9a2
 _LATEX_DOCUMENT = r"""\documentclass{article}
 \usepackage[margin=25mm]{geometry}
 \usepackage{booktabs, graphicx}
@@ -172,6 +174,22 @@ def _latex_page(models: Models, figures: list[str]) -> str:
         parts.append(_float("figure", rf"\includegraphics{{{name}.pdf}}", captions[name]))
     return _LATEX_DOCUMENT % "\n\n".join(parts)
 
+# %% ../../nbs/lib/plots/section.ipynb #10fe0665
+def _training(models: Models) -> list[str]:
+    """How the models were trained, if they are runs: the main settings, and all that differ."""
+    runs = {done.label: done.run for done in models if done.run}
+    if not runs:
+        return []
+    main = ["method", "model", "preset", "epochs", "eps", "steps", "seed"]
+    names = list(dict.fromkeys(main + varying_settings(list(runs.values()))))
+    columns = {}
+    for label, run in runs.items():
+        settings = run.record["settings"]
+        values = {name: settings[name] for name in names if settings.get(name) is not None}
+        columns[label] = {name: value_text(name, value, 4) for name, value in values.items()}
+    table = pd.DataFrame(columns).rename_axis("Setting")
+    return ["Their main training settings, and any in which they differ:", markdown_table(table)]
+
 
 def _markdown_page(found: Evaluations, figures: list[str], hardware: str) -> str:
     models = found.models
@@ -185,7 +203,8 @@ def _markdown_page(found: Evaluations, figures: list[str], hardware: str) -> str
         markdown_table(printed_table(models)),
         *(f"**{markdown_text(text)}**" for text in _warnings(models)),
         f"Attack seed {seeds}, on {hardware}. Each attack's settings are in {records}. "
-        "[section.tex](section.tex) has this page in LaTeX.",
+        "[section.tex](section.tex) has the results in LaTeX.",
+        *_training(models),
     ]
     for name in figures:
         if name == "corruptions":

@@ -43,7 +43,7 @@ from robustnb.runs.evaluations import (
     settings_on,
 )
 from .logging import accuracy_table
-from .run import labelled, load_run, seen_by
+from .run import Run, labelled, load_run, seen_by
 from ..runtime.device import pick_device
 from ..runtime.errors import InputError, recorded_warnings
 from ..runtime.files import fingerprint, project_root, replacing, require_writable
@@ -92,6 +92,7 @@ class Subject:
     scored: Scored
     settings: AttackSettings
     attack: Callable[..., Evaluation]  # takes `source`, `keep_examples` and `group`
+    run: Run | None = None  # that trained it
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ class ModelEvaluation:
     data: Dataset
     samples: Samples  # that were attacked
     result: Evaluation
+    run: Run | None  # that trained it
 
     @property
     def threat(self) -> Threat:
@@ -157,7 +159,7 @@ def _from_runs(given: Mapping[str, Any]) -> list[Subject]:
         settings = first.changed(seed=each[label].seed, batch_size=each[label].batch_size)
         target = RunTarget(run, given.get("checkpoint", "best"), choice)
         attack = partial(target.attack, settings, cache_dir=given.get("cache_dir"))
-        subjects.append(Subject(label, target.model, target.scored, settings, attack))
+        subjects.append(Subject(label, target.model, target.scored, settings, attack, run))
     return subjects
 
 # %% ../../nbs/lib/runs/evaluate_models.ipynb #56a5bede
@@ -221,7 +223,7 @@ def _from_weights(given: Mapping[str, Any]) -> list[Subject]:
         subjects.append(Subject(label, model, scored, settings, attack))
     return subjects
 
-# %% ../../nbs/lib/runs/evaluate_models.ipynb #d690a1c8
+# %% ../../nbs/lib/runs/evaluate_models.ipynb #916a99b3
 class _Reordered(nn.Module):
     def __init__(self, model: nn.Module, order: list[int]) -> None:
         super().__init__()
@@ -246,7 +248,7 @@ def _source(name: str | None, data: Dataset, trust_code: bool) -> nn.Module | No
         return run.model
     return _Reordered(run.model, class_numbers(data.classes, known, name))
 
-
+# %% ../../nbs/lib/runs/evaluate_models.ipynb #05979ea6
 def _require_the_same_images(subjects: Sequence[Subject]) -> None:
     def images(subject: Subject) -> tuple[list[int], list[str]]:
         data, samples = subject.scored
@@ -291,7 +293,7 @@ def _check_outputs(given: Mapping[str, Any], about: list[str] | None) -> None:
             )
         require_writable(file.parent)
 
-
+# %% ../../nbs/lib/runs/evaluate_models.ipynb #d690a1c8
 def _save_examples(done: ModelEvaluation, file: str) -> None:
     arrays: Any = {"images": done.result.examples, "labels": done.samples.labels}
     with replacing(Path(file).expanduser()) as unfinished:
@@ -312,7 +314,8 @@ def _attacked(subject: Subject, given: Mapping[str, Any], notes: Sequence[str]) 
 
     caveats = dict.fromkeys([*notes, *data.left_out, *result.warnings])
     result = replace(result, warnings=list(caveats))
-    done = ModelEvaluation(subject.label, subject.model, data, samples.take(result.rows()), result)
+    attacked = samples.take(result.rows())
+    done = ModelEvaluation(subject.label, subject.model, data, attacked, result, subject.run)
     if "examples" in given and group.rank == 0:
         _save_examples(done, given["examples"])
     return done

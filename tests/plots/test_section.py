@@ -15,7 +15,8 @@ from robustnb.plots.runs import _shown
 
 def test_the_section_of_two_runs(digits):
     names = ["50% a_b & $", "plain"]
-    runs = [tiny(model="mlp", train_size=600, seed=n, run_dir=name) for n, name in enumerate(names)]
+    rates = zip(names, (0.1, 0.05), strict=True)
+    runs = [tiny(model="mlp", train_size=600, lr=rate, run_dir=name) for name, rate in rates]
     save_corruptions("C", digits.test_labels, fog=digits.test_images.expand(5, -1, -1, -1, -1))
     line = ["evaluate", f"--run-dir={','.join(names)}", "--report-dir=report", "--corruptions=C"]
     assert main([*line, "--attacks=pgd20", "--eval-size=40", "--budgets=0.05"]) == 0
@@ -34,6 +35,9 @@ def test_the_section_of_two_runs(digits):
         ]
         assert worst == pytest.approx([direct["worst"]] * 3) and direct["worst"] < direct["clean"]
         assert corrupted["5"][name] == direct["clean"]
+
+    page = Path("report/README.md").read_text()
+    assert "| model | mlp | mlp |" in page and "| lr | 0.1 | 0.05 |" in page
 
     figures = {"accuracy", "budgets", "classes", "corruptions", "examples-1", "examples-2"}
     for suffix in ("png", "pdf"):
