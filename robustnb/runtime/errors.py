@@ -28,11 +28,14 @@ class InputError(ValueError):
 
 
 def unknown(given: str, known: Iterable[str], what: str) -> InputError:
-    """The error for a wrong name, which offers the nearest right one."""
+    """The error for a wrong name, which offers the nearest right one, and any that end in it."""
     names = list(known)
     nearest = get_close_matches(given.lower(), names, n=1)
-    if nearest:
-        return InputError(f"Unknown {what} {given!r}. Did you mean {nearest[0]!r}?")
+    word = given.lstrip("-")
+    with_a_prefix = [name for name in names if name.endswith((f"_{word}", f"-{word}"))]
+    offers = " or ".join(map(repr, dict.fromkeys(nearest + with_a_prefix[:10])))
+    if offers:
+        return InputError(f"Unknown {what} {given!r}. Did you mean {offers}?")
     listed = ", ".join([*names[:100], "..."] if len(names) > 100 else names)
     return InputError(f"Unknown {what} {given!r}. Choose from: {listed}.")
 

@@ -15,6 +15,7 @@ from robustnb.runs.config import read_parameters
     ("given", "message"),
     [
         ({"datset": "cifar10"}, "Did you mean 'dataset'"),
+        ({"method": "trades", "beta": 3}, "Did you mean .*'trades_beta'"),
         ({"dataset": "cifar1O"}, "Did you mean 'cifar1"),
         ({"dataset": "svhn", "data_dir": "empty"}, "ROBUSTNB_OFFLINE forbids"),
         ({"method": "trdes"}, "Did you mean 'trades'"),
@@ -83,6 +84,8 @@ def test_the_command_line_reports_errors_without_a_traceback(capsys):
         capsys.readouterr().err
         == "Error: Unknown flag '--bach-size'. Did you mean '--batch-size'?\n"
     )
+    assert main(["train", "--method", "at+sd", "--gamma", "1"]) == 2
+    assert "'--sd-gamma' or '--awp-gamma'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
