@@ -41,7 +41,7 @@ from .runtime.progress import log
 from .studies.compare import StudySettings, compare
 from .studies.grid import read_methods
 
-# %% ../nbs/lib/main.ipynb #3fdf1221
+# %% ../nbs/lib/main.ipynb #e9a2888c
 class ExportSettings(Options):
     """What to export."""
 
@@ -75,7 +75,7 @@ def _predict(paths: list[str], **parameters: Any) -> None:
         table = run.predict(paths, settings.checkpoint, settings.device)
     sys.stdout.buffer.write(csv_file(table.astype({"probability": float}).round(4)))
 
-
+# %% ../nbs/lib/main.ipynb #5c357fa2
 def _resume(paths: str, trust_code: str | None = None, **parameters: Any) -> None:
     load_run(paths, trust_code=is_on("trust_code", trust_code)).resume(**parameters)
 
@@ -123,7 +123,7 @@ def _benchmark(**parameters: Any) -> None:
     if found.settings.report_dir:
         log(f"Wrote {write_benchmark(found, found.settings.report_dir)}")
 
-
+# %% ../nbs/lib/main.ipynb #798b2d67
 def _export(**parameters: Any) -> None:
     settings = ExportSettings.read(parameters)
     if settings.run_dir is None:

@@ -151,7 +151,7 @@ class Dataset:
             f"test samples of {'x'.join(map(str, self.shape))}, {len(self.classes)} classes"
         )
 
-
+# %% ../../nbs/lib/data/dataset.ipynb #8dfa3c99
 def _are_images(images: Images) -> bool:
     if len(images.shape) != 4 or images.dtype not in (torch.uint8, torch.float32):
         return False

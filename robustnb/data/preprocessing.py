@@ -129,7 +129,7 @@ class Preprocessing(Options):
             resized = resized.clamp(0, 1)
         return resized if image.ndim == 4 else resized[0]
 
-
+# %% ../../nbs/lib/data/preprocessing.ipynb #5ee26b38
 def _processed(processor: Processor, image: Tensor | Image.Image) -> Tensor:
     if isinstance(image, Image.Image):
         return processor.pixels(image)[: len(image.getbands())]
@@ -143,7 +143,7 @@ def _cut(image: Any, top: int, left: int, height: int, width: int) -> Any:
         return image[..., top : top + height, left : left + width]
     return image.crop((left, top, left + width, top + height))
 
-
+# %% ../../nbs/lib/data/preprocessing.ipynb #d404cc10
 class Reading(Preprocessing):
     """That, and which column of a table holds what."""
 

@@ -19,7 +19,7 @@ from .search import FAST
 from ..runtime.errors import InputError, choose, plain_name
 from ..runtime.options import comma_list
 
-# %% ../../nbs/lib/evaluation/attacks.ipynb #d5332958
+# %% ../../nbs/lib/evaluation/attacks.ipynb #7d426eab
 SLOW = ("apgd-ce", "apgd-t", "fab", "square", "autoattack", "autoattack-plus", "autoattack-rand")
 ATTACKS = {
     "fgsm": "One step from the clean image.",
@@ -43,7 +43,7 @@ def pgd_steps(name: str) -> int:
     """N for `pgdN`, and otherwise 0."""
     return int(name[3:]) if re.fullmatch(r"pgd[1-9]\d*", name) else 0
 
-
+# %% ../../nbs/lib/evaluation/attacks.ipynb #88d268a6
 _PRINTED = {
     "clean": "Clean",
     "clean_all": "Clean, all images",
@@ -69,7 +69,7 @@ def printed_name(name: str) -> str:
         name.upper() if re.fullmatch(r"fgsm|(apgd|fab)(-\w+)?", name) else _PRINTED.get(name, name)
     )
 
-
+# %% ../../nbs/lib/evaluation/attacks.ipynb #d5332958
 def attack_names(attacks: str) -> list[str]:
     """The attacks in a comma-separated list, or none for `none`."""
     names = []

@@ -105,7 +105,7 @@ def evaluate(
         warnings.warn(warning, RobustnessWarning, stacklevel=2)
     return result
 
-
+# %% ../../nbs/lib/evaluation/evaluate.ipynb #1931cb9a
 @contextmanager
 def _classifiers(
     model: Any, source: nn.Module | None, test: Samples, device: torch.device

@@ -41,7 +41,7 @@ def worst_case(correct: Mapping[str, Tensor], order: Tensor, total: int) -> Tens
         lowest[rows] = lowest[rows].minimum(counts)
     return lowest[subset_rows(order, len(correct["clean"]), total)]
 
-# %% ../../nbs/lib/evaluation/result.ipynb #a5060838
+# %% ../../nbs/lib/evaluation/result.ipynb #2b82c9c0
 def as_digits(counts: Tensor) -> str:
     """One bool or small count an image, as it is stored: a digit in base 36."""
     return "".join(np.base_repr(count, 36) for count in counts.long().tolist())
@@ -59,7 +59,7 @@ def _as_numbers(numbers: Tensor) -> str:
 def _from_numbers(text: str) -> Tensor:
     return torch.tensor([int(number) for number in text.split(",") if number], dtype=torch.int64)
 
-
+# %% ../../nbs/lib/evaluation/result.ipynb #a5060838
 @dataclass(frozen=True)
 class Evaluation:
     """What `evaluate` found. The keys are `clean`, each attack's name, and `worst`.
@@ -173,7 +173,7 @@ class Evaluation:
             **{name: stored[name] for name in ("settings", "seconds", "warnings", "draws")},
         )
 
-
+# %% ../../nbs/lib/evaluation/result.ipynb #f1aec592
 def curve_of(accuracies: Mapping[float, float]) -> pd.Series:
     """Worst-case accuracy by epsilon."""
     return pd.Series(accuracies, name="worst").sort_index().rename_axis("eps")

@@ -73,7 +73,7 @@ class Setup:
             raise InputError(f"{'+'.join(self.names)} {NEEDS_INDICES}")
         return self.numbered
 
-
+# %% ../../nbs/lib/methods/interface.ipynb #a2753acf
 @dataclass
 class Step:
     """One batch on its way through the four stages: attack, select, loss and update.
@@ -193,7 +193,7 @@ class Part:
     def before_step(self, step: Step) -> None:
         """Any training of the part's own, ahead of the attack."""
 
-
+# %% ../../nbs/lib/methods/interface.ipynb #755bf8d5
 @dataclass
 class Base(Part):
     """A way to train: an attack and a loss. As it stands, it is PGD adversarial training.
@@ -231,7 +231,7 @@ class Base(Part):
         """What the update descends."""
         return F.cross_entropy(step.output.logits, step.targets)
 
-
+# %% ../../nbs/lib/methods/interface.ipynb #2d1edf85
 @dataclass
 class AddOn(Part):
     """A change to any base.

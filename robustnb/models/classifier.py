@@ -49,7 +49,7 @@ def _padded(images: Tensor) -> Tensor:
     filling = images.detach()[-1:].expand(-len(images) % unit, *images.shape[1:])
     return torch.cat([images, filling])
 
-# %% ../../nbs/lib/models/classifier.ipynb #4932d0af
+# %% ../../nbs/lib/models/classifier.ipynb #b2626a00
 class Output(NamedTuple):
     """What a network makes of a batch, one row a sample."""
 
@@ -79,7 +79,7 @@ def is_compiled(model: nn.Module) -> bool:
     """Whether `torch.compile` has been at any part of the model."""
     return any(m._compiled_call_impl or hasattr(m, "_orig_mod") for m in model.modules())
 
-
+# %% ../../nbs/lib/models/classifier.ipynb #4932d0af
 class Classifier:
     """Calls a module or a function on images in [0, 1], and gives its `Output`.
 

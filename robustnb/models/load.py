@@ -160,7 +160,7 @@ def _behind_statistics(
     usual = _usual_statistics(model, tensors, classes)
     return normalised(network, *(usual if given == (None, None) else given), channels)
 
-
+# %% ../../nbs/lib/models/load.ipynb #ad49666b
 def load_model(
     model: str | nn.Module,
     weights: str | Path | None = None,

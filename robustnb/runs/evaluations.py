@@ -108,7 +108,7 @@ def images_for(run: Run, given: Mapping[str, Any]) -> Scored:
     data = _other_data(run, given)
     return scored_images(data, seen_by(run, data), split)
 
-# %% ../../nbs/lib/runs/evaluations.ipynb #5cf9cb3f
+# %% ../../nbs/lib/runs/evaluations.ipynb #4e960a9c
 def settings_on(run: Run, choice: Mapping[str, Any], typed: Mapping[str, Any]) -> AttackSettings:
     """What was `typed`, over the run's own settings. Another data set has its own `subset`."""
     if "dataset" in choice:
@@ -134,7 +134,7 @@ def evaluate_run(
         log(note)
     return replace(result, warnings=[*left_out, *result.warnings])
 
-
+# %% ../../nbs/lib/runs/evaluations.ipynb #5cf9cb3f
 @dataclass
 class RunTarget:
     """One of a run's checkpoints, and the images that `choice` gives it."""
@@ -198,7 +198,7 @@ class RunTarget:
         keys = _keys(self.run, self.model, settings, others, self.choice.get("data_dir"))
         return [self.run.path / f"evaluations/{self.checkpoint}-{key}.json" for key in keys]
 
-
+# %% ../../nbs/lib/runs/evaluations.ipynb #c18cba25
 def _keys(
     run: Run, model: nn.Module, settings: AttackSettings, others: Sequence[str], data_dir: Any
 ) -> list[str]:

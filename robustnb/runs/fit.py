@@ -120,7 +120,7 @@ def fit(
         with training.ema.in_place():
             group.on_rank_zero(partial(_call, callbacks, row, training.model))
 
-
+# %% ../../nbs/lib/runs/fit.ipynb #14d49893
 def _save_is_due(training: Training, saved_at: float) -> bool:
     due = time.monotonic() - saved_at > SAVE_EVERY
     if training.group.size == 1:

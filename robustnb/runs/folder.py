@@ -35,7 +35,7 @@ from robustnb.runtime.files import (
     write_text,
 )
 
-# %% ../../nbs/lib/runs/folder.ipynb #849837c2
+# %% ../../nbs/lib/runs/folder.ipynb #609be341
 State = dict[str, Any]  # what state.pt or progress.pt holds
 
 
@@ -56,7 +56,7 @@ class ForeignFileError(DamagedRunError):
 class RunInUseError(InputError):
     """Another live process holds the folder."""
 
-
+# %% ../../nbs/lib/runs/folder.ipynb #849837c2
 def read_record(path: Path) -> Record:
     """The config.json of the run in `path`."""
     if not (path / "config.json").is_file():
@@ -121,7 +121,7 @@ def checkpoint_file(path: Path, record: Record, which: str) -> Path:
     ForeignFileError.check(file, checksum_and_owner(file)[1], record)
     return file
 
-# %% ../../nbs/lib/runs/folder.ipynb #b063a908
+# %% ../../nbs/lib/runs/folder.ipynb #0f8e693d
 _COPIES = ("history.csv", "last.safetensors", "best.safetensors")
 _FILES = (*_COPIES, "results.json", "state.pt", "progress.pt", "trained_on.safetensors")
 _IN_SUBFOLDERS = (
@@ -132,7 +132,7 @@ _IN_SUBFOLDERS = (
     "tensorboard/events.out.tfevents.*",
 )
 
-
+# %% ../../nbs/lib/runs/folder.ipynb #b063a908
 @dataclass(frozen=True)
 class RunFolder:
     """The folder of the run that `record` describes. Of several processes, the first calls it."""

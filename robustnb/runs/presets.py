@@ -330,7 +330,7 @@ def _sd_strength(situation: Situation) -> Table:
         "sd_k": lambda values: for_the_batch(values)["k"],
     }
 
-
+# %% ../../nbs/lib/runs/presets.ipynb #a65330a6
 class _Values:
     """A table's values as attributes. A function in it is called with this same object."""
 

@@ -345,7 +345,7 @@ class Run:
             )
         raise InputError(f"The run in {self.path} is unfinished: it has no {name}. Resume it.")
 
-
+# %% ../../nbs/lib/runs/run.ipynb #d7f20fa9
 def read_for_run(
     stored: Record | None,
     source: Any,

@@ -31,7 +31,7 @@ from ..runtime.progress import silence
 from ..runtime.randomness import make_generator, seeded
 from ..samples import Samples
 
-# %% ../../nbs/lib/runs/validation.ipynb #2d4032de
+# %% ../../nbs/lib/runs/validation.ipynb #addbc5de
 Row = Mapping[Any, float]  # of the history
 _ATTACKS = "fgsm,pgd10,cw10"
 
@@ -48,7 +48,7 @@ def diverged(what: str, epoch: int, step: int) -> FloatingPointError:
         "checkpoints are kept. Try a lower lr, or fp32."
     )
 
-
+# %% ../../nbs/lib/runs/validation.ipynb #2d4032de
 def _threat(training: Training) -> Threat:
     config = training.config
     return replace(training.trainer.setup.threat, eps=config.evaluation.eval_eps or config.step.eps)

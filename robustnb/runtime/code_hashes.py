@@ -298,7 +298,7 @@ class CodeHasher:
         }
         return [type(layer), attributes]
 
-
+# %% ../../nbs/lib/runtime/code_hashes.ipynb #8fe210c8
 def _object_pieces(item: Any) -> list[Any]:
     if isinstance(item, staticmethod | classmethod):
         return [item.__func__]

@@ -80,7 +80,7 @@ def pick_device(name: str = "auto") -> torch.device:
     _require_kernels(device)  # which also starts CUDA, so that `seeded` covers it
     return device
 
-
+# %% ../../nbs/lib/runtime/device.ipynb #ef28c611
 def pick_precision(name: str, device: torch.device) -> str:
     """The named precision; for `auto`, bf16 where the hardware has it and fp32 elsewhere."""
     if name != "auto":

@@ -144,7 +144,7 @@ def compare(
     log(f"Report: {report.folder / report.page}")
     return study
 
-
+# %% ../../nbs/lib/studies/compare.ipynb #c170e00e
 REPORT_SECONDS = 60
 
 
@@ -217,7 +217,7 @@ def plan_study(
     _require_comparable(plan.folders)
     return plan
 
-
+# %% ../../nbs/lib/studies/compare.ipynb #0bf50d52
 def _read_seeds(seeds: Any) -> list[int]:
     listed = as_list(seeds)
     require_few_runs(len(listed))
@@ -315,7 +315,7 @@ def _kept_entries(plan: StudyPlan, home: Path) -> dict[Key, Entry]:
 def _suffices(entry: Entry, folder: RunFolder) -> bool:
     return answers(kept_run(entry, folder.path), folder.record)
 
-
+# %% ../../nbs/lib/studies/compare.ipynb #f1c57691
 def _still_to_do(plan: StudyPlan, home: Path) -> list[Key]:
     kept = plan.group.on_rank_zero(partial(_kept_entries, plan, home))
     done = {key for key, entry in kept.items() if _suffices(entry, plan.folders[key])}

@@ -62,7 +62,7 @@ def plot_tradeoff(
         figure.legend(loc="outside right upper")
     return figure
 
-
+# %% ../../nbs/lib/studies/report.ipynb #1ef44217
 def plot_differences(differences: pd.DataFrame) -> Figure:
     """The intervals in a table like `Study.differences()`, with a panel for each accuracy."""
     table = differences.assign(pair=differences.index + " minus " + differences.base)
@@ -182,7 +182,7 @@ def _on_test(study: Study) -> list[str]:
             sections.append(markdown_text(text))
     return sections
 
-
+# %% ../../nbs/lib/studies/report.ipynb #abb2ab97
 def _warnings(study: Study) -> list[str]:
     """Each warning once, with the runs that it holds for."""
     holds_for: dict[str, list[str]] = {}

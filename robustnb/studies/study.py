@@ -205,7 +205,7 @@ def _table_of(rows: list[tuple[Pair, dict[str, Any]]]) -> pd.DataFrame:
     also = [", ".join(pair.also_differs_in) for pair, _ in rows]
     return table.assign(also_differs_in=also) if any(also) else table
 
-# %% ../../nbs/lib/studies/study.ipynb #32627b76
+# %% ../../nbs/lib/studies/study.ipynb #dd1b6447
 def monitored_figures(run: Run) -> dict[str, float]:
     """What training measured of both checkpoints, on validation and training images."""
     history = run.history.filter(["val_clean", "val_robust", "val_margin", "train_robust"])
@@ -236,7 +236,7 @@ def kept_run(entry: Entry, folder: Path) -> Run:
     record = migrate_record(deepcopy(entry["record"]), folder)
     return Run(folder, record, known_results=migrate_results(entry["results"]))
 
-
+# %% ../../nbs/lib/studies/study.ipynb #32627b76
 def _run_of(entry: Entry, home: Path, trust_code: bool) -> Run:
     folder = (home / entry["folder"]).resolve()
     try:

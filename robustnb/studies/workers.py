@@ -74,7 +74,7 @@ def run_task(task: Task, read: Callable[..., Dataset] = load_dataset) -> str | N
 def _failure(error: Exception) -> str:
     return f"failed with {type(error).__name__}: {error}"
 
-
+# %% ../../nbs/lib/studies/workers.ipynb #99d53a29
 def _registered_parts(parameters: Mapping[str, Any]) -> list[type[Part]]:
     words = str(parameters.get("method", "at")).split("+")
     parts = [parse_part(word.strip()) for word in words if ":" not in word]
