@@ -68,6 +68,7 @@ def configuration(folder: Path) -> dict[str, Any]:
     sidebar = {"contents": ["index.md", *contents], "collapse-level": 1, "search": True}
     looks = {"toc": True, "html-math-method": "mathml", "from": "markdown+gfm_auto_identifiers"}
     looks |= {"fontsize": "15px", "grid": {"body-width": "1000px"}}  # for lines of 100 characters
+    looks |= {"tbl-colwidths": False}  # so that each column is as wide as its text needs
     return {
         "project": {"type": "website", "render": pages("**/*.md") + pages("**/*.ipynb")},
         "website": {"title": "robustnb", "sidebar": sidebar},
@@ -96,6 +97,7 @@ def main() -> None:
             prepare_notebook(path)
 
         (folder / "_quarto.yml").write_text(yaml.safe_dump(configuration(folder)))
+        (folder / "reports/_metadata.yml").write_text("code-fold: true")  # the results come first
         subprocess.run(["quarto", "render"], cwd=folder, check=True)
         shutil.rmtree(ROOT / "_site", ignore_errors=True)
         shutil.copytree(folder / "_site", ROOT / "_site")

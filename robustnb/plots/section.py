@@ -181,13 +181,15 @@ def _training(models: Models) -> list[str]:
     if not runs:
         return []
     main = ["method", "model", "preset", "epochs", "eps", "steps", "seed"]
-    names = list(dict.fromkeys(main + varying_settings(list(runs.values()))))
+    each = [run.record["settings"] for run in runs.values()]
+    options = [name for own in each for name in own if not all(name in other for other in each)]
+    names = list(dict.fromkeys(main + varying_settings(list(runs.values())) + options))
     columns = {}
     for label, run in runs.items():
         settings = run.record["settings"]
         values = {name: settings[name] for name in names if settings.get(name) is not None}
         columns[label] = {name: value_text(name, value, 4) for name, value in values.items()}
-    table = pd.DataFrame(columns).rename_axis("Setting")
+    table = pd.DataFrame(columns, names).dropna(how="all").rename_axis("Setting")
     return ["Their main training settings, and any in which they differ:", markdown_table(table)]
 
 

@@ -17,8 +17,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..data.dataset import Dataset
 from ..data.standard import standard_name, usual_eps
-from ..methods.catalogue import method_defaults, method_options, parse_method
-from ..methods.interface import Part
+from ..methods.catalogue import BUILT_IN, method_defaults, method_options, parse_method
+from ..methods.interface import AT, Part
 from ..methods.sd import SD, nearest_row, strength
 from ..models.build import build_model, may_be_trained
 from .config import GENERAL, Config
@@ -156,8 +156,15 @@ def _wongs_step(values: Any) -> float:
     return float(1.25 * values.eps) if values.steps == 1 else usual_step(values.eps, values.steps)
 
 
+def _stands_beside_at(base: type[Part]) -> bool:
+    """Whether it is `at`, or a user's base with the same attack, who will compare the two."""
+    hooks = ("attack", "start", "objective")
+    keeps_the_attack = all(getattr(base, hook) is getattr(AT, hook) for hook in hooks)
+    return base is AT or (base not in BUILT_IN and keeps_the_attack)
+
+
 def _searched(situation: Situation) -> Table:
-    steps = 1 if situation.names[0] == "at" else 2
+    steps = 1 if _stands_beside_at(situation.parts[0]) else 2
     return {"batch_size": 256, "steps": steps, "step_size": _wongs_step}
 
 

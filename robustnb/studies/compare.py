@@ -139,6 +139,8 @@ def compare(
     study = study_of(content, report.folder, trust_code=True)
     if study.finished:
         log(study.shown().to_string())
+        if not (study.sweeps or study.settings().empty):
+            log(f"The rows also differ in: {', '.join(study.settings())}.")
     if study.missing:
         log(f"Runs with no result: {len(study.missing)}.")
     log(f"Report: {report.folder / report.page}")

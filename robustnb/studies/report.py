@@ -158,6 +158,9 @@ def _on_test(study: Study) -> list[str]:
         *([FAST_NOTE] if "fast" in samples else []),
         markdown_table(study.summary()),
     ]
+    settings = study.settings()
+    if not settings.empty:
+        sections += ["The rows also differ in these settings:", markdown_table(settings)]
     differences = study.differences()
     above = study.against_curves()
     if len(differences):

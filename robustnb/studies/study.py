@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -97,6 +98,16 @@ class Study:
         runs = [Run(run.path, _portable(run.record)) for run in self.finished.values()]
         names = dict.fromkeys([*varying_settings(runs), *swept])
         return [name for name in names if name != "seed"]
+
+    def settings(self) -> pd.DataFrame:
+        """As text, the settings in which the rows differ, beside the method."""
+        firsts = self.runs.drop_duplicates("label").set_index("label")
+        names = [name for name in self.varying() if name != "method"]
+        columns = {
+            name: firsts[name].map(partial(value_text, name, digits=4), na_action="ignore")
+            for name in names
+        }
+        return pd.DataFrame(columns)
 
     @property
     def measures(self) -> list[str]:

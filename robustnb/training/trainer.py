@@ -44,7 +44,7 @@ class StepConfig(Options):
 
     eps: float = option(8 / 255, EPS_HELP, gt=0)
     norm: Norm = option("linf", "The norm that eps is in.")
-    steps: int = option(10, "Steps of the training attack. In a run: 2, or the preset's.", ge=1)
+    steps: int = option(10, "Steps of the training attack. A run takes its preset's instead.", ge=1)
     step_size: float | None = option(
         None, "Their size. Unset: eps for one step, else max(1/4, 1.5/steps) eps.", gt=0
     )

@@ -49,6 +49,14 @@ def test_the_section_of_two_runs(digits):
         assert done.returncode == 0, done.stdout
 
 
+def test_the_page_has_an_option_that_only_one_method_takes():
+    tiny(model="mlp", run_dir="a")
+    tiny(model="mlp", run_dir="b", method="trades", trades_beta=3)
+    line = ["evaluate", "--run-dir=a,b", "--report-dir=report", "--attacks=fgsm", "--budgets=none"]
+    assert main(line) == 0
+    assert r"| trades\_beta |  | 3 |" in Path("report/README.md").read_text()
+
+
 def test_the_examples_have_failures_though_the_first_images_are_all_robust():
     place = torch.arange(32)
     assert _shown(place < 30, place < 20).tolist() == [20, 21, 22, 23, 0, 1, 2, 30]

@@ -106,6 +106,12 @@ def test_other_bases_keep_their_own_attack(preset, method, steps):
     assert found["step_size"] <= found["eps"]
 
 
+@pytest.mark.parametrize(("hook", "as_at"), [("loss", True), ("objective", False)])
+def test_a_users_base_has_the_recipe_of_at_unless_it_changes_the_attack(hook, as_at):
+    rn.register(type("Mine", (rn.Base,), {"name": "mine", hook: lambda self, step: None}))
+    assert (resolved(method="mine") == resolved() | {"method": "mine"}) == as_at
+
+
 def test_auto_gives_sd_a_small_copy_of_its_recipe():
     found = resolved(method="at+sd", preset="auto")
     assert (found["preset"], found["steps"], found["muon_lr"]) == ("mini", 2, 0)

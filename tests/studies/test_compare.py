@@ -200,6 +200,13 @@ def test_a_pair_differs_in_its_method_alone_or_the_table_says_in_what_else():
     assert {*study.differences().index} == {"at+las"}
 
 
+def test_the_report_shows_how_two_bases_differ(capsys):
+    rn.compare("at,fat", "0", **SMALL, study_dir="study")
+    page = Path("study/README.md").read_text()
+    assert "| label | steps | step\\_size |" in page and "| fat | 5 | 0.03 |" in page
+    assert "The rows also differ in: steps, step_size." in capsys.readouterr().out
+
+
 def test_two_optimisers_that_differ_in_a_closed_over_value_are_two_runs():
     def adam(beta):
         return lambda model: torch.optim.Adam(model.parameters(), 0.01, (beta, 0.999))
