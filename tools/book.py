@@ -33,7 +33,7 @@ PARAMETERS: dict[str, dict[str, object]] = {
     "40": {"model": "small", "rounds": 5},
 }
 IN_README = {"02": "docs/sd.png", "04": "docs/tart.png"}  # each chapter's first picture
-PROGRESS = re.compile(r"^[^:\n]+: \d+ of \d+, .* left\n", re.MULTILINE)
+PROGRESS = re.compile(r"^[^:\n]+: \d+ of \d+(, .* left| images still stand\.)\n", re.MULTILINE)
 
 
 def train_overfit() -> None:
