@@ -1,7 +1,7 @@
 """Run the chapters and the reports, and store their outputs in them.
 
 Usage: python tools/book.py [PREFIX ...], such as `02 fast`. With none, it runs them all, which
-needs CIFAR-10 and over two hours on one core. Runs that are already in runs/ are reused.
+needs CIFAR-10 and about four hours on one core. Runs that are already in runs/ are reused.
 """
 
 import base64
