@@ -33,10 +33,8 @@ from .runs.notebook import copy_notebooks
 from .runs.presets import PRESETS
 from .runs.run import list_runs, load_run
 from .runs.train import train
-from .runtime.device import pick_device
 from .runtime.errors import InputError, unknown
-from .runtime.group import join_group
-from .runtime.options import Options, Parameter, is_on, is_unset, option, parameters_of
+from .runtime.options import Options, Parameter, is_on, option, parameters_of
 from .runtime.progress import log
 from .studies.compare import StudySettings, compare
 from .studies.grid import read_methods
@@ -102,13 +100,6 @@ def _evaluate(**parameters: Any) -> None:
         if done.result.corruptions is not None:
             mean = mean_corruption_accuracy(done.result.corruptions)
             log(f"Mean accuracy of {done.label} under corruptions: {mean:.1%}")
-
-    folder = parameters.get("report_dir")
-    if not is_unset(folder):
-        from robustnb.plots.section import write_section  # loads Matplotlib
-
-        group = join_group(pick_device(found.device))
-        log(f"Wrote {group.on_rank_zero(partial(write_section, found, str(folder)))}")
 
 
 def _compare(**parameters: Any) -> None:

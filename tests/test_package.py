@@ -19,6 +19,11 @@ FLOORS = {"runtime": 0, "samples": 1, "models": 2, "attacks": 3, "geometry": 4, 
 FLOORS |= {"training": 6, "theory": 6, "data": 7, "migrations": 8, "outputs": 8, "evaluation": 8}
 FLOORS |= {"runs": 9, "plots": 10, "studies": 11, "benchmark": 12}
 
+DRAW_ON_DEMAND = {
+    ("robustnb.runs.run", "robustnb.plots.runs"),
+    ("robustnb.runs.evaluate_models", "robustnb.plots.section"),
+}
+
 
 def imports():
     """Each of our modules, with each of our modules that it imports."""
@@ -41,8 +46,8 @@ def test_the_papers_layer_imports_nothing_from_the_workbench():
 def test_packages_import_only_from_lower_floors():
     for module, used in imports():
         ours, theirs = module.split(".")[1], used.split(".")[1]
-        on_demand = (module, used) == ("robustnb.runs.run", "robustnb.plots.runs")  # for run.plot_*
-        assert ours == theirs or FLOORS[theirs] < FLOORS[ours] or on_demand, (module, used)
+        is_lower = ours == theirs or FLOORS[theirs] < FLOORS[ours]
+        assert is_lower or (module, used) in DRAW_ON_DEMAND, (module, used)
 
 
 @pytest.mark.slow

@@ -322,7 +322,7 @@ def _attacked(subject: Subject, given: Mapping[str, Any], notes: Sequence[str]) 
 
 
 def evaluate_models(**parameters: Any) -> Evaluations:
-    """Evaluate what the fields of `EvaluationSettings` describe, and say the result."""
+    """Evaluate what the fields of `EvaluationSettings` describe, and report the result."""
     given = read_all(parameters, parameters_of(EvaluationSettings))
     typed = read_settings(_fields(given, AttackSettings))
     _ = typed.names()  # which refuses a misspelt attack before any data are read
@@ -344,4 +344,10 @@ def evaluate_models(**parameters: Any) -> Evaluations:
         for text in done.result.warnings:
             log(f"Warning for {done.label}: {text}")
     command = command_line("evaluate", given)
-    return Evaluations(models, typed.device, command, partial(_report, given, about))
+    found = Evaluations(models, typed.device, command, partial(_report, given, about))
+    if "report_dir" in given:
+        from robustnb.plots.section import write_section  # loads Matplotlib
+
+        write = partial(write_section, found, given["report_dir"])
+        log(f"Wrote {join_group(pick_device(found.device)).on_rank_zero(write)}")
+    return found

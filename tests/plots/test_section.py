@@ -11,6 +11,7 @@ from helpers import save_corruptions, tiny
 
 from robustnb.__main__ import main
 from robustnb.plots.runs import _shown
+from robustnb.runs.evaluate_models import evaluate_models
 
 
 def test_the_section_of_two_runs(digits):
@@ -52,8 +53,7 @@ def test_the_section_of_two_runs(digits):
 def test_the_page_has_an_option_that_only_one_method_takes():
     tiny(model="mlp", run_dir="a")
     tiny(model="mlp", run_dir="b", method="trades", trades_beta=3)
-    line = ["evaluate", "--run-dir=a,b", "--report-dir=report", "--attacks=fgsm", "--budgets=none"]
-    assert main(line) == 0
+    evaluate_models(run_dir="a,b", report_dir="report", attacks="fgsm", budgets="none")
     assert r"| trades\_beta |  | 3 |" in Path("report/README.md").read_text()
 
 
