@@ -249,7 +249,8 @@ def test_editing_sd_retrains_its_runs_and_leaves_its_bases():
     library = shutil.copytree(ROOT / "robustnb", "robustnb")
     before = python("-c", STUDY, PYTHONHASHSEED="1").stdout.partition("RUNS")[2].split()
     chapter = Path(library, "methods/sd.py")
-    chapter.write_text(chapter.read_text().replace("weight * self._", "3 * weight * self._"))
+    start, end = chapter.read_text().split("return weight * self.")
+    chapter.write_text(f"{start}return 3 * weight * self.{end}")
     printed, _, after = python("-c", STUDY, PYTHONHASHSEED="2").stdout.partition("RUNS")
     assert [a == b for a, b in zip(before, after.split(), strict=True)] == [True, False]
     assert "robustnb/methods/sd.py" in printed and before[1] in printed
