@@ -15,7 +15,6 @@ import pandas as pd
 from ..attacks.pgd import eps_text
 from ..evaluation.attacks import printed_name
 from ..evaluation.corruptions import FOR_VALIDATION, mean_corruption_accuracy
-from ..outputs import value_text
 from .evaluations import Models, class_table, evaluation_figures, numbered
 from robustnb.plots.pages import (
     csv_file,
@@ -30,7 +29,7 @@ from robustnb.plots.pages import (
     remake_section,
 )
 from ..runs.evaluate_models import Evaluations
-from ..runs.run import varying_settings
+from ..runs.run import settings_table
 from ..runtime.device import machine, pick_device
 
 # %% ../../nbs/lib/plots/section.ipynb #eb226e01
@@ -181,15 +180,7 @@ def _training(models: Models) -> list[str]:
     if not runs:
         return []
     main = ["method", "model", "preset", "epochs", "eps", "steps", "seed"]
-    each = [run.record["settings"] for run in runs.values()]
-    options = [name for own in each for name in own if not all(name in other for other in each)]
-    names = list(dict.fromkeys(main + varying_settings(list(runs.values())) + options))
-    columns = {}
-    for label, run in runs.items():
-        settings = run.record["settings"]
-        values = {name: settings[name] for name in names if settings.get(name) is not None}
-        columns[label] = {name: value_text(name, value, 4) for name, value in values.items()}
-    table = pd.DataFrame(columns, names).dropna(how="all").rename_axis("Setting")
+    table = settings_table(runs, main)
     return ["Their main training settings, and any in which they differ:", markdown_table(table)]
 
 

@@ -7,6 +7,7 @@ __all__ = ['T', 'silence', 'log', 'duration', 'Pulse', 'track']
 
 # %% ../../nbs/lib/runtime/progress.ipynb #d8f533d4
 import contextlib
+import math
 import os
 import sys
 import time
@@ -65,7 +66,7 @@ def duration(seconds: float) -> str:
     for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 1.5 * size:
             return f"{seconds / size:.1f} {unit}"
-    return f"{seconds:.0f} s"
+    return f"{math.ceil(seconds)} s"
 
 # %% ../../nbs/lib/runtime/progress.ipynb #fe45179e
 class Pulse:

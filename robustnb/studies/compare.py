@@ -139,8 +139,9 @@ def compare(
     study = study_of(content, report.folder, trust_code=True)
     if study.finished:
         log(study.shown().to_string())
-        if not (study.sweeps or study.settings().empty):
-            log(f"The rows also differ in: {', '.join(study.settings())}.")
+        others = [name for name in study.varying() if name != "method"]
+        if others and not study.sweeps:
+            log(f"The rows also differ in: {', '.join(others)}.")
     if study.missing:
         log(f"Runs with no result: {len(study.missing)}.")
     log(f"Report: {report.folder / report.page}")

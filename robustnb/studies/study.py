@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from ..methods.catalogue import PARTS, method_defaults
 from ..migrations import migrate_record, migrate_results, migrate_study
 from ..outputs import value_text
 from ..runs.identity import PRECISIONS, Record, counted_settings
-from ..runs.run import Run, load_run, varying_settings
+from ..runs.run import Run, load_run, settings_table, varying_settings
 from ..runtime.errors import InputError
 from ..runtime.files import read_json, reading
 from .grid import Configuration, base_of
@@ -100,14 +99,11 @@ class Study:
         return [name for name in names if name != "seed"]
 
     def settings(self) -> pd.DataFrame:
-        """As text, the settings in which the rows differ, beside the method."""
-        firsts = self.runs.drop_duplicates("label").set_index("label")
-        names = [name for name in self.varying() if name != "method"]
-        columns = {
-            name: firsts[name].map(partial(value_text, name, digits=4), na_action="ignore")
-            for name in names
+        """As text, a column a row: the settings in which they differ, beside the method."""
+        rows = {
+            label: Run(run.path, _portable(run.record)) for (label, _), run in self.finished.items()
         }
-        return pd.DataFrame(columns)
+        return settings_table(rows).drop(["method", "seed"], errors="ignore")
 
     @property
     def measures(self) -> list[str]:

@@ -201,9 +201,10 @@ def test_a_pair_differs_in_its_method_alone_or_the_table_says_in_what_else():
 
 
 def test_the_report_shows_how_two_bases_differ(capsys):
-    rn.compare("at,fat", "0", **SMALL, study_dir="study")
+    rn.compare("at,fat,trades", "0", **SMALL, study_dir="study")
     page = Path("study/README.md").read_text()
-    assert "| label | steps | step\\_size |" in page and "| fat | 5 | 0.03 |" in page
+    assert "| Setting | at | fat | trades |" in page and "| steps | 2 | 5 | 2 |" in page
+    assert "| trades\\_beta |  |  | 6 |" in page  # which only one row has
     assert "The rows also differ in: steps, step_size." in capsys.readouterr().out
 
 
