@@ -154,10 +154,11 @@ class SD(AddOn):
     form: Form = option("identity", "The reading of Eq. 8. With fs on svhn: mcr2.")
     attack: bool = option(True, "Whether the attack also ascends the term.")
     d: float | Literal["auto"] | None = option(
-        None, "SD's term in the attack is divided by this. Unset: the paper's. auto: calibrated."
+        None,
+        "Divides SD's term in the attack. Unset: Table 1's, scaled to the batch. auto: calibrated.",
     )
     k: float | Literal["auto"] | None = option(
-        None, "SD's penalty is divided by this. Unset: the paper's. auto: calibrated."
+        None, "Divides SD's penalty. Unset: Table 1's, scaled to the batch. auto: calibrated."
     )
     start: Literal["base", "paper"] = option(
         "base", "The attack's start: the base's, or the paper's noise."
