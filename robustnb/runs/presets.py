@@ -33,7 +33,7 @@ from ..training.trainer import usual_step
 PRESETS = {
     "quick": "A small network and a short attack: about ten minutes on a CPU.",
     "mini": "A small copy of SD's recipe, with SGD and shifts: a quarter of an hour on a CPU.",
-    "fast": "A longer run on a deeper network: about an hour on a CPU, by estimate.",
+    "fast": "A longer run on a deeper network: with nfgsm, about an hour on two cores.",
     "paper": "The recipe of the method's paper: hours or days on a GPU.",
     "modern": "Wang et al.'s recipe, with SiLU, label smoothing and EMA: days on a GPU.",
     "finetune": "Harden a pretrained model on your own images.",
@@ -81,10 +81,10 @@ class Situation:
             )
         return any(isinstance(layer, _BatchNorm) for layer in network.modules())
 
-    def epochs_for(self, images: int) -> int:
-        """The epochs, from 2 to 30, that show as many pixels as so many `images` of 32x32."""
+    def epochs_for(self, images: int, most: int = 30) -> int:
+        """The epochs, from 2 to `most`, that show as many pixels as so many `images` of 32x32."""
         area = math.prod(self.data.train_images.shape[2:])
-        return min(30, max(2, round(images / (self.size * max(1, area / 32**2)))))
+        return min(most, max(2, round(images / (self.size * max(1, area / 32**2)))))
 
 # %% ../../nbs/lib/runs/presets.ipynb #e16ed9ff
 _MNIST: Table = {
@@ -150,6 +150,13 @@ _LONG_MUON: Table = {
     "ema": 0.998,
     "shift": 2,
 }
+_HOUR: Table = {
+    "model": "residual",
+    "steps": 2,  # in so long a run, one plain step may overfit catastrophically
+    "shift": 3,
+    "eps_warmup": 0.5,
+    "attack_batchnorm": "batch",
+}
 
 
 def _wongs_step(values: Any) -> float:
@@ -163,16 +170,13 @@ def _stands_beside_at(base: type[Part]) -> bool:
     return base is AT or (base not in BUILT_IN and keeps_the_attack)
 
 
-def _searched(situation: Situation) -> Table:
-    steps = 1 if _stands_beside_at(situation.parts[0]) else 2
-    return {"batch_size": 256, "steps": steps, "step_size": _wongs_step}
-
-
 def _quick(situation: Situation) -> Table:
     table = _sgd(situation)
     if situation.like_cifar:
         small_set = situation.epochs_for(350_000) > 10
-        table |= _searched(situation) | (_LONG_MUON if small_set else _SHORT_MUON)
+        steps = 1 if _stands_beside_at(situation.parts[0]) else 2
+        table |= {"batch_size": 256, "steps": steps, "step_size": _wongs_step}
+        table |= _LONG_MUON if small_set else _SHORT_MUON
     return table
 
 
@@ -189,7 +193,7 @@ def _fast(situation: Situation) -> Table:
         table |= _LONG_MUON | {"model": "preactresnet18", "steps": 2, "batch_size": 512, "shift": 4}
         table |= {"epochs": situation.epochs_for(1_500_000), "autoattack_size": 500}
     elif situation.like_cifar:
-        table |= _searched(situation) | _LONG_MUON | {"model": "residual"}
+        table |= _LONG_MUON | _HOUR | {"epochs": situation.epochs_for(1_800_000, most=36)}
     return table
 
 

@@ -95,7 +95,13 @@ def test_quick_keeps_sgd_outside_the_searchs_range(given):
 
 def test_a_run_that_sees_each_image_often_is_regularised():
     for found in (resolved(train_size=10_000), resolved(preset="fast")):
-        assert (found["shift"], found["muon_decay"], found["muon_lr"]) == (2, 0.1, 0.02)
+        assert found["shift"] >= 2 and (found["muon_decay"], found["muon_lr"]) == (0.1, 0.02)
+
+
+def test_only_a_one_step_base_takes_one_step_for_an_hour():
+    at, nfgsm = (resolved(preset="fast", method=method) for method in ("at", "nfgsm"))
+    assert (at["steps"], nfgsm["steps"]) == (2, 1)
+    assert at["epochs"] == nfgsm["epochs"] == 36  # or a study could not compare them
 
 
 @pytest.mark.parametrize("preset", ["quick", "fast"])
