@@ -9,6 +9,10 @@ import pandas as pd
 import pytest
 from helpers import ROOT
 
+from robustnb.runs.request import read_request
+from robustnb.studies.grid import configurations
+from robustnb.studies.statistics import holm
+
 
 def value_of(source, names):
     """Run a cell, and return what Jupyter would show."""
@@ -17,6 +21,15 @@ def value_of(source, names):
     module = ast.Module(statements if is_shown else [*statements, last], [])
     exec(compile(module, "cell", "exec"), names)
     return eval(ast.unparse(last), names) if is_shown else None
+
+
+def defined_in(report, until):
+    """Run a report's cells up to the one that defines a name."""
+    names = {}
+    for cell in nbformat.read(ROOT / f"reports/{report}.ipynb", 4).cells:
+        if cell.cell_type == "code" and until not in names:
+            value_of(cell.source, names)
+    return names
 
 
 @pytest.fixture
@@ -62,10 +75,7 @@ AT = (0.70, 0.36)  # clean and robust
 @pytest.fixture
 def judged(in_the_checkout):
     """The study's test of a made-up row against `at`. It is off by -0.1, 0 and 0.1 points."""
-    names = {}
-    for cell in nbformat.read(ROOT / "reports/cifar10.ipynb", 4).cells:
-        if cell.cell_type == "code" and "tested" not in names:
-            value_of(cell.source, names)
+    names = defined_in("cifar10", until="tested")
 
     def judge(row, measure, bar=0):
         runs = pd.DataFrame(
@@ -88,7 +98,44 @@ def test_a_gain_is_supported_and_narrows_the_gap(judged):
     assert judged((0.73, 0.38), "height")["difference"] == pytest.approx(3)
 
 
+def test_holms_correction_covers_seventeen_comparisons(in_the_checkout):
+    claims = defined_in("cifar10", until="claims")["claims"]
+    assert len(claims) == 17
+    assert holm(claims.p).min() == pytest.approx(17 * claims.p.min())
+
+
 def test_no_loss_means_less_than_a_point(judged):
     for robust, verdict in {0.355: "supported", 0.35: "undecided", 0.34: "contradicted"}.items():
         row = judged((0.76, robust), "robust", bar=-1)
         assert row["verdict"] == verdict and (row["p"] < 0.05) == (verdict != "undecided")
+
+
+@pytest.fixture
+def study(in_the_checkout):
+    """What the planned study's notebook defines."""
+    return defined_in("study", until="tuned")
+
+
+@pytest.mark.parametrize(
+    ("condition", "peak", "chosen", "trials"),
+    [("sgd", 0.2, 0.2, 3), ("sgd", 0.8, 0.8, 5), ("sgd", 99, 3.2, 6), ("subset", 0.8, 0.2, 4)],
+)
+def test_a_winner_at_the_edge_widens_the_grid(
+    study, monkeypatch, tmp_path, condition, peak, chosen, trials
+):
+    def tried(condition, scale, lr):
+        fitted = 0.95 if lr < 0.3 else 0.5
+        return [{"last_val_margin": min(lr / peak, peak / lr), "last_train_robust": fitted}]
+
+    monkeypatch.setattr("measurements.RESULTS", tmp_path)
+    study["tried"] = tried
+    assert study["tuned"](condition) == chosen
+    assert len(pd.read_csv(tmp_path / "study-tuning.csv")) == trials
+
+
+def test_every_planned_row_has_valid_parameters(study):
+    for name, scale in study["SCALE"].items():
+        common = study["CONFIGS"][name] | scale
+        del common["methods"], common["seeds"]
+        for row in configurations(study["ROWS"][name], None, common):
+            read_request(row.parameters)
