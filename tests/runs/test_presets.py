@@ -94,8 +94,8 @@ def test_quick_keeps_sgd_outside_the_searchs_range(given):
 
 
 def test_a_run_that_sees_each_image_often_is_regularised():
-    for found in (resolved(train_size=10_000), resolved(preset="fast")):
-        assert found["shift"] >= 2 and (found["muon_decay"], found["muon_lr"]) == (0.1, 0.02)
+    for found, shift in ((resolved(train_size=10_000), 2), (resolved(preset="fast"), 3)):
+        assert (found["shift"], found["muon_decay"], found["muon_lr"]) == (shift, 0.1, 0.02)
 
 
 def test_only_a_one_step_base_takes_one_step_for_an_hour():
