@@ -137,6 +137,12 @@ def compare(
     _train(plan, run_all(work, callbacks, executor, read), write)
     content = plan.group.on_rank_zero(write)
     study = study_of(content, report.folder, trust_code=True)
+    _say_result(study)
+    log(f"Report: {report.folder / report.page}")
+    return study
+
+
+def _say_result(study: Study) -> None:
     if study.finished:
         log(study.shown().to_string())
         others = [name for name in study.varying() if name != "method"]
@@ -144,8 +150,6 @@ def compare(
             log(f"The rows also differ in: {', '.join(others)}.")
     if study.missing:
         log(f"Runs with no result: {len(study.missing)}.")
-    log(f"Report: {report.folder / report.page}")
-    return study
 
 # %% ../../nbs/lib/studies/compare.ipynb #c170e00e
 REPORT_SECONDS = 60
