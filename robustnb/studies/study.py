@@ -19,7 +19,7 @@ import pandas as pd
 from ..methods.catalogue import PARTS, method_defaults
 from ..migrations import migrate_record, migrate_results, migrate_study
 from ..outputs import value_text
-from ..runs.identity import PRECISIONS, Record, counted_settings
+from ..runs.identity import PRECISIONS, counted_settings
 from ..runs.run import Run, load_run, settings_table, varying_settings
 from ..runtime.errors import InputError
 from ..runtime.files import read_json, reading
@@ -83,7 +83,7 @@ class Study:
         rows = []
         for (label, seed), run in self.finished.items():
             results = run.results
-            settings = _portable(run.record)["settings"]
+            settings = _portable(run).record["settings"]
             row = {"label": label, "seed": seed, **results["accuracy"]["best"]}
             row |= {f"last_{name}": value for name, value in results["accuracy"]["last"].items()}
             row |= self.monitored[label, seed]
@@ -94,15 +94,13 @@ class Study:
     def varying(self) -> list[str]:
         """The parameters that are swept, or whose values differ between the runs."""
         swept = [name for row in self.rows for name in row["swept"]]
-        runs = [Run(run.path, _portable(run.record)) for run in self.finished.values()]
+        runs = [*map(_portable, self.finished.values())]
         names = dict.fromkeys([*varying_settings(runs), *swept])
         return [name for name in names if name != "seed"]
 
     def settings(self) -> pd.DataFrame:
         """As text, a column a row: the settings in which they differ, beside the method."""
-        rows = {
-            label: Run(run.path, _portable(run.record)) for (label, _), run in self.finished.items()
-        }
+        rows = {label: _portable(run) for (label, _), run in self.finished.items()}
         return settings_table(rows).drop(["method", "seed"], errors="ignore")
 
     @property
@@ -220,19 +218,20 @@ def monitored_figures(run: Run) -> dict[str, float]:
     return {**best.dropna(), **last.dropna().add_prefix("last_")}
 
 
-def _portable(record: Record) -> Record:
-    """`record`, with no path that only this machine has."""
+def _portable(run: Run) -> Run:
+    """`run`, whose record has no path that only this machine has."""
 
     def cut(values: Mapping[str, Any]) -> dict[str, Any]:
         return {k: value_text(k, v) if isinstance(v, str) else v for k, v in values.items()}
 
-    return record | {name: cut(record[name]) for name in ("settings", "given")}
+    changes = {name: cut(run.record[name]) for name in ("settings", "given")}
+    return Run(run.path, run.record | changes)
 
 
 def kept_of(run: Run) -> Entry:
     """What study.json keeps of a finished run."""
     return {
-        "record": _portable(run.record),
+        "record": _portable(run).record,
         "results": run.results,
         "monitored": monitored_figures(run),
     }
