@@ -15,6 +15,7 @@ from torch import Tensor
 from ..attacks.objectives import carlini_wagner
 from .borrowing import gradients_at
 from ..models.classifier import Classifier, is_compiled
+from ..models.fused import int8_is_quicker
 from ..runtime.device import pick_precision
 
 # %% ../../nbs/lib/evaluation/scout.ipynb #184c2aea
@@ -25,20 +26,27 @@ def _agrees(scout: Classifier, classifier: Classifier, clean: Tensor, labels: Te
     return bool(F.cosine_similarity(rough, exact).mean() > 0.95)
 
 
+def _forms(classifier: Classifier, clean: Tensor, stack: ExitStack) -> Iterator[Classifier]:
+    """The forms that may be quicker than `classifier`, from the quickest."""
+    model = classifier.model
+    if not classifier.differentiable or classifier.like is not None or is_compiled(model):
+        return
+    precision = pick_precision("auto", clean.device)
+    for int8 in (True, False) if int8_is_quicker(model, clean.device) else (False,):
+        scout = Classifier(model, clean[:2], precision, classes=classifier.classes)
+        scout.pads = classifier.pads
+        stack.enter_context(scout.folded(int8))
+        yield scout
+
+
 @contextmanager
 def scout_of(classifier: Classifier, clean: Tensor, labels: Tensor) -> Iterator[Classifier]:
     """The quickest form of `classifier` that has its gradients on the first of these images."""
     chosen = classifier
-    is_plain = classifier.differentiable and classifier.like is None
     with ExitStack() as stack:
-        if is_plain and not is_compiled(classifier.model):
-            with suppress(Exception):  # whatever a stranger's model makes of bf16
-                precision = pick_precision("auto", clean.device)
-                scout = Classifier(
-                    classifier.model, clean[:2], precision, classes=classifier.classes
-                )
-                scout.pads = classifier.pads
-                stack.enter_context(scout.folded())
+        with suppress(Exception):  # whatever a stranger's model makes of bf16
+            for scout in _forms(classifier, clean, stack):
                 if _agrees(scout, classifier, clean[:8], labels[:8]):
                     chosen = scout
+                    break
         yield chosen

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 # %% ../../nbs/lib/models/int8.ipynb #12c8055c
-WEIGHT_LEVELS = 127  # on each side of zero
+WEIGHT_LEVELS = 63  # on each side of zero
 
 
 def quantised(batch: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
@@ -181,7 +181,7 @@ def has_int8() -> bool:
     with suppress(RuntimeError, AttributeError):
         found = Kernel(weight, None, (1, 1), (1, 1))(Rounding()(batch))
         exact = found.allclose(F.conv2d(batch, weight, padding=1), rtol=0.02)
-        return bool(exact and torch.cpu._is_vnni_supported())
+        return bool(exact and torch.cpu._is_avx2_supported())
     return False
 
 # %% ../../nbs/lib/models/int8.ipynb #7f2b4ca2

@@ -191,7 +191,7 @@ def _precision_remarks(training: Training, record: Record) -> list[str]:
     if step.precision != record["settings"]["precision"]:
         remarks.append("This machine has no bf16, so any training that is left is in fp32.")
     if step.attack_precision == "int8" and not training.trainer.setup.int8:
-        remarks.append("int8 needs a CPU with VNNI, so the attack here is not quantised.")
+        remarks.append("int8 needs a CPU with AVX2, so the attack here is not quantised.")
     return remarks
 
 

@@ -21,8 +21,9 @@ from ..methods.catalogue import build_method, method_defaults, parse_method, rea
 from ..methods.interface import NEEDS_INDICES, ModelBuilder, Part, Setup, Step
 from ..models.adapter import frozen, modes_kept, train_mode, trainable
 from ..models.classifier import Classifier
+from ..models.fused import int8_is_quicker
 from ..models.int8 import has_int8
-from ..models.networks import is_large_resnet, plain_network
+from ..models.networks import plain_network
 from ..runtime.device import pick_precision, to_device, tuned_kernels
 from ..runtime.errors import InputError
 from ..runtime.group import ALONE, Group
@@ -88,9 +89,7 @@ class StepConfig(Options):
 def int8_pays(settings: StepConfig, base: str, model: nn.Module, device: torch.device) -> bool:
     """Whether int8 attacks this model more quickly here, and is known to be as strong."""
     was_tried = base == "at" and settings.norm == "linf" and settings.steps >= 5
-    has_amx = torch.cpu._is_amx_tile_supported()  # whose bf16 is as quick
-    is_quicker = device.type == "cpu" and has_int8() and not has_amx
-    return settings.precision == "auto" and was_tried and is_quicker and is_large_resnet(model)
+    return settings.precision == "auto" and was_tried and int8_is_quicker(model, device)
 
 
 def _takes_int8(settings: StepConfig, base: str, model: nn.Module, device: torch.device) -> bool:

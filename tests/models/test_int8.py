@@ -13,6 +13,7 @@ from torch import nn
 
 import robustnb as rn
 from robustnb.benchmark.timing import profile
+from robustnb.evaluation.scout import scout_of
 from robustnb.models.build import build_model
 from robustnb.models.classifier import Classifier
 from robustnb.models.folding import find_folds, folded_copy
@@ -22,23 +23,12 @@ from robustnb.models.networks import Block
 from robustnb.runs.build import with_precisions
 from robustnb.runs.presets import resolve
 
-needs_int8 = pytest.mark.usefixtures("int8")
-
-
-@pytest.fixture
-def int8(monkeypatch):
-    """Without VNNI, the same operators are exact for weights of seven bits."""
-    if not torch.cpu._is_avx2_supported():
-        pytest.skip("needs an x86 processor")
-    if not torch.cpu._is_vnni_supported():
-        monkeypatch.setattr("robustnb.models.int8.WEIGHT_LEVELS", 63)
-        monkeypatch.setattr("robustnb.training.trainer.has_int8", lambda: True)
+needs_int8 = pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="needs AVX2")
 
 
 @needs_int8
-def test_this_pytorch_has_the_operators(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: True)
-    assert has_int8.__wrapped__()
+def test_this_pytorch_has_the_operators():
+    assert has_int8()
 
 
 @needs_int8
@@ -56,8 +46,7 @@ def test_int8_gives_each_image_its_own_gradient_however_small(name):
     exact = gradient()
     with network.folded(int8=True):
         errors = (gradient() - exact).norm(dim=1) / exact.norm(dim=1)
-    bound = 0.5 if torch.cpu._is_vnni_supported() else 0.7  # without it, weights have 7 bits
-    assert errors.min() > 1e-3 and errors.max() < bound, "ReLUs flip, but rounding to zero gives 1"
+    assert errors.min() > 1e-3 and errors.max() < 0.7, "ReLUs flip, but rounding to zero gives 1"
     assert torch.equal(gradient(), exact)
 
 
@@ -178,6 +167,21 @@ def test_the_int8_attack_is_as_strong_and_the_update_is_not_quantised(method, tr
     torch.testing.assert_close(logits, model.train()(rough))
 
 
+@needs_int8
+@pytest.mark.parametrize(("levels", "in_int8"), [(63, True), (1, False)])
+def test_a_scout_gives_up_int8_where_that_blurs_it(levels, in_int8, trained, digits, monkeypatch):
+    monkeypatch.setattr("robustnb.evaluation.scout.int8_is_quicker", lambda *_: True)
+    monkeypatch.setattr("robustnb.evaluation.scout.pick_precision", lambda *_: "fp32")
+    monkeypatch.setattr("robustnb.models.int8.WEIGHT_LEVELS", levels)
+    images, labels = digits.train_images[:8] / 255, digits.train_labels[:8]
+    classifier = Classifier(deepcopy(trained.model).eval().requires_grad_(False))
+    with scout_of(classifier, images, labels) as scout:
+        rough, exact = scout(images).logits, classifier(images).logits
+    assert scout is not classifier
+    assert ((rough - exact).norm() > 1e-4 * exact.norm()) == in_int8
+
+
+@needs_int8
 @pytest.mark.parametrize(
     ("other", "has_amx", "expected"),
     [
@@ -191,7 +195,6 @@ def test_the_int8_attack_is_as_strong_and_the_update_is_not_quantised(method, tr
     ],
 )
 def test_auto_quantises_long_attacks_on_resnets(other, has_amx, expected, monkeypatch, digits):
-    monkeypatch.setattr("robustnb.training.trainer.has_int8", lambda: True)
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: has_amx)
     given = {"method": "at", "model": "preactresnet18", "steps": 7} | other
     config = resolve(given | {"device": "cpu"}, digits)
