@@ -100,7 +100,7 @@ _MNIST: Table = {
 
 
 def _validate_every(situation: Situation) -> Callable[[Any], int]:
-    """So seldom that the attacks of validation take at most a tenth of training's passes."""
+    """So seldom that the attacks of validation take up to about a tenth of training's passes."""
 
     def epochs(values: Any) -> int:
         if values.track_geometry:
