@@ -9,4 +9,4 @@
 resnet: {model: preactresnet18, epochs: 14, steps: 3}
 sgd: {model: small, epochs: 12, steps: 3}
 muon: {model: small, epochs: 7, steps: 1}
-subset: {model: small, epochs: 60, steps: 3, train_size: 5000}
+subset: {model: small, epochs: 30, steps: 3, train_size: 3000, val_size: 1000}
