@@ -142,6 +142,7 @@ class Attack:
     jitter: Callable[[], Tensor] | None = None  # added to each step, before the projection
     in_step: bool = False  # whether to go on when all have stopped, as other processes have not
     on_gradient: Callable[[Tensor], None] | None = None  # sees each step's input gradient
+    first_forward: Forward | None = None  # stands in for the network in the first step
 
 
 def input_gradient(value: Tensor, images: Tensor) -> Tensor:
@@ -194,7 +195,8 @@ def pgd(forward: Forward, clean: Tensor, attack: Attack) -> Tensor:
         if attack.narrow:
             active.narrow(attack.narrow(step, images), len(clean))
         images = images.detach().requires_grad_()
-        output = active.output(forward, images, output)
+        network = attack.first_forward if step == 0 and attack.first_forward else forward
+        output = active.output(network, images, output)
         for watcher in attack.watchers:
             active.keep(watcher(step, output))
 

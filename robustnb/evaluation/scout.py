@@ -32,9 +32,10 @@ def _forms(classifier: Classifier, clean: Tensor, stack: ExitStack) -> Iterator[
     if not classifier.differentiable or classifier.like is not None or is_compiled(model):
         return
     precision = pick_precision("auto", clean.device)
+    scout = Classifier(model, clean[:2], precision, classes=classifier.classes)
+    scout.pads = classifier.pads
     for int8 in (True, False) if int8_is_quicker(model, clean.device) else (False,):
-        scout = Classifier(model, clean[:2], precision, classes=classifier.classes)
-        scout.pads = classifier.pads
+        stack.close()  # which undoes the form before
         stack.enter_context(scout.folded(int8))
         yield scout
 

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..attacks.objectives import Objective, kl_divergence
-from ..attacks.pgd import gaussian
+from ..attacks.pgd import Attack, gaussian
 from .interface import Base, Step
+from ..models.classifier import Classifier
 from ..runtime.options import option
 
 # %% ../../nbs/lib/methods/trades.ipynb #668c597c
@@ -42,13 +43,22 @@ class TRADES(Base):
         "gaussian", "The attack's start: the authors' small noise, or anywhere in the ball."
     )
 
+    def _first_network(self, step: Step) -> Classifier:
+        network = step.setup.network
+        return network.in_fp32() if self.noise == "gaussian" else network
+
+    def attack(self, step: Step) -> Attack:
+        attack = super().attack(step)
+        attack.first_forward = self._first_network(step)
+        return attack
+
     def start(self, step: Step) -> Tensor:
         return nudged(step) if self.noise == "gaussian" else super().start(step)
 
     def objective(self, step: Step) -> Objective:
         if step.mixed is not None:
             return super().objective(step)
-        clean = step.setup.network(step.clean).logits
+        clean = self._first_network(step)(step.clean).logits
         return lambda output: kl_divergence(clean, output.logits).mean()
 
     def loss(self, step: Step) -> Tensor:

@@ -8,6 +8,7 @@ __all__ = ['find_head', 'Output', 'is_compiled', 'Classifier']
 # %% ../../nbs/lib/models/classifier.ipynb #bb146a26
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from copy import copy
 from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -118,6 +119,7 @@ class Classifier:
         self.like: Tensor | None = None  # the model takes only images of this type and device
         self.pads = False
 
+        self._unfolded = self.model
         self._low = None if precision == "fp32" else DTYPES[precision]
         self._logits_of: Callable[..., Tensor] = logits_of
         self._features: list[Tensor] = []
@@ -151,7 +153,7 @@ class Classifier:
     @contextmanager
     def folded(self, int8: bool = False) -> Iterator[None]:
         """A block in which a model in eval mode does the same with less work."""
-        model = self.model
+        model = self._unfolded
         self._levelled = int8 or self.precision == "fp16"  # which would lose small gradients
         self.model = folded_copy(model, self._folds, self._low, self.layout, int8, self.head)
         try:
@@ -159,6 +161,17 @@ class Classifier:
         finally:
             self.model = model
             self._levelled = False
+
+    def in_fp32(self) -> "Classifier":
+        """The same network with nothing rounded, even inside a `folded` block."""
+        if self._low is None and not self._levelled:
+            return self
+        exact = copy(self)
+        exact.model = self._unfolded
+        exact.precision = "fp32"
+        exact._low = None
+        exact._levelled = False
+        return exact
 
     def has_gradient(self, example: Tensor) -> bool:
         """Whether the logits can be differentiated with respect to the images."""
@@ -201,8 +214,8 @@ class Classifier:
                     self.layout = torch.contiguous_format
 
         if compile:  # a copy of the function, since PyTorch compiles any one only eight times
-            copy = FunctionType(logits_of.__code__.replace(), logits_of.__globals__)
-            self._logits_of = torch.compile(copy)
+            own = FunctionType(logits_of.__code__.replace(), logits_of.__globals__)
+            self._logits_of = torch.compile(own)
 
     def _keep_features(self, _: nn.Module, inputs: tuple[Any, ...]) -> None:
         self._features = [inputs[0]]

@@ -81,6 +81,11 @@ class Situation:
             )
         return any(isinstance(layer, _BatchNorm) for layer in network.modules())
 
+    def images_trained_on(self, values: Any) -> int:
+        """How many there are, once those for validation are held out."""
+        held_out = 0 if self.data.validation else values.val_size
+        return max(1, int(values.train_size or len(self.data.train_labels) - held_out))
+
     def epochs_for(self, images: int, most: int = 30) -> int:
         """The epochs, from 2 to `most`, that show as many pixels as so many `images` of 32x32."""
         area = math.prod(self.data.train_images.shape[2:])
@@ -100,16 +105,20 @@ _MNIST: Table = {
 
 
 def _validate_every(situation: Situation) -> Callable[[Any], int]:
-    """So seldom that the attacks of validation take up to about a tenth of training's passes."""
+    """So seldom that the attacks of validation take at most a tenth of training's passes."""
 
-    def epochs(values: Any) -> int:
+    def interval(values: Any) -> int:
         if values.track_geometry:
             return 1
-        training: int = situation.size * (2 * values.steps + 3)
-        validation: int = 70 * values.val_size  # if no image is broken
-        return math.ceil(10 * validation / training)
+        epochs: int = values.epochs
+        images = situation.images_trained_on(values)
+        in_batches = images - images % min(values.batch_size, images)
+        training = epochs * in_batches * (2 * values.steps + 3)
+        validation = 70 * values.val_size  # if no image is broken
+        affordable: int = max(1, training // (10 * validation))  # the last epoch is always attacked
+        return math.ceil(epochs / affordable)
 
-    return epochs
+    return interval
 
 
 def _sgd(situation: Situation) -> Table:
@@ -327,9 +336,7 @@ def _sd_strength(situation: Situation) -> Table:
     row = nearest_row(situation.names, len(data.classes), situation.dataset)
 
     def for_the_batch(values: Any) -> dict[str, Any]:
-        held_out = 0 if data.validation else values.val_size
-        images = values.train_size or len(data.train_labels) - held_out
-        size = min(values.batch_size, max(1, images))
+        size = min(values.batch_size, situation.images_trained_on(values))
         return strength(row, max(2, size // values.accumulate), values.sd_form)
 
     return {

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import robustnb as rn
 from robustnb.attacks.pgd import Threat, pgd_examples
 from robustnb.models.adapter import frozen
 from robustnb.models.build import build_model
@@ -81,3 +82,19 @@ def test_the_folded_bf16_attack_is_as_strong_as_fp32(trained, digits):
     quick = Classifier(deepcopy(model), clean[:2], "bf16")
     with quick.folded():
         assert gain(quick) > 0.98 * gain(Classifier(model, clean[:2])) > 0
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_first_step_of_trades_is_not_lost_to_rounding(trained, digits, precision):
+    def attacked(precision):
+        model = deepcopy(trained.model)
+        optimiser = torch.optim.SGD(model.parameters())
+        trainer = rn.Trainer(model, "trades", optimiser, eps=0.1, steps=1, precision=precision)
+        images, labels = samples = digits.train.take(slice(32))
+        trainer.set_up(samples, 32)
+        clean = images / 255
+        step = rn.Step(trainer.setup, clean, labels, clean, torch.arange(32), trainer.generator)
+        trainer.method.perturb(step)
+        return step.adversarial
+
+    assert (attacked(precision) == attacked("fp32")).float().mean() > 0.995

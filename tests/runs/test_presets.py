@@ -54,10 +54,10 @@ def test_quick_takes_one_long_step_and_muon():
         ({"eps": "16/255"}, {"step_size", "eval_eps"}),
         ({"norm": "l2"}, {"eps", "step_size", "eval_eps"}),
         ({"eval_eps": 0.05}, set()),
-        ({"epochs": 11}, set()),
+        ({"epochs": 11}, {"validate_every"}),
         ({"steps": 3}, {"step_size", "validate_every"}),
         ({"lr": 0.03}, {"muon_lr"}),
-        ({"batch_size": 24}, {"sd_d", "sd_k"}),
+        ({"batch_size": 24}, {"sd_d", "sd_k", "validate_every"}),
     ],
 )
 def test_a_parameter_changes_only_what_is_defined_from_it(preset, given, follows):

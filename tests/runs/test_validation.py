@@ -61,7 +61,8 @@ def test_an_epoch_without_attacks_has_clean_figures_and_changes_no_weight(capsys
     assert sorted(len(curve.get_xdata()) for curve in curves) == [3, 3, 5, 5]
 
 
-def test_validations_attacks_take_about_a_tenth_of_trainings_passes(digits):
+@pytest.mark.parametrize("epochs", [20, 21, 33])
+def test_validations_attacks_take_a_tenth_of_trainings_passes_at_most(digits, epochs):
     """On a user's own data, and with an attack that breaks nothing, which is the dearest."""
     own = rn.Dataset("own", *digits.train.take(slice(300)), *digits.test, digits.classes)
     passes = Counter()
@@ -73,9 +74,9 @@ def test_validations_attacks_take_about_a_tenth_of_trainings_passes(digits):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
     model.register_forward_pre_hook(count)
-    rn.train(dataset=own, model=model, eps=1e-4, epochs=20, attacks="none", augment=False)
+    rn.train(dataset=own, model=model, eps=1e-4, epochs=epochs, attacks="none", augment=False)
     steps = passes[False] / 2  # images, since each takes two steps of attack
-    assert 0.03 < 2 * passes[True] / (7 * steps) < 0.11
+    assert 0.03 < 2 * passes[True] / (7 * steps) < 0.1
 
 
 def test_the_sign_test_agrees_with_scipy():
