@@ -11,7 +11,6 @@ from helpers import ROOT
 
 from robustnb.runs.request import read_request
 from robustnb.studies.grid import configurations
-from robustnb.studies.statistics import holm
 
 
 def value_of(source, names):
@@ -73,19 +72,29 @@ AT = (0.70, 0.36)  # clean and robust
 
 
 @pytest.fixture
-def judged(in_the_checkout):
-    """The study's test of a made-up row against `at`. It is off by -0.1, 0 and 0.1 points."""
-    names = defined_in("cifar10", until="tested")
+def study(in_the_checkout):
+    """What the study's notebook defines."""
+    return defined_in("study", until="verdicts")
 
-    def judge(row, measure, bar=0):
-        runs = pd.DataFrame(
-            {"setting": "whole", "label": label, "seed": seed, "clean": clean, "train_worst": 0.5}
-            | {"worst": robust + (label == "new") * (seed - 1) / 1000}
-            for label, (clean, robust) in (CURVE | {"at": AT, "new": row}).items()
-            for seed in range(3)
-        )
-        comparison = names["Comparison"]("whole", "new", "at", measure, bar=bar)
-        return names["tested"](names["with_measures"](runs), comparison)
+
+def made_up(study, rows, seeds=3):
+    """`at`, its curve, and `rows` whose robust accuracy is off by -0.1, 0 and 0.1 points."""
+    runs = pd.DataFrame(
+        {"label": label, "seed": seed, "clean": clean, "fit": 0.5, "best robust": 0.3}
+        | dict.fromkeys(["robust", "last_val_robust"], robust + (label in rows) * (seed - 1) / 1000)
+        for label, (clean, robust) in (CURVE | {"at": AT} | rows).items()
+        for seed in range(3 if label in CURVE else seeds)
+    )
+    return study["with_measures"](runs)
+
+
+@pytest.fixture
+def judged(study):
+    """The study's test of a made-up row against `at`."""
+
+    def judge(row, measure, bar=0, seeds=3):
+        comparison = study["Comparison"]("new", "at", measure, bar)
+        return study["tested"](made_up(study, {"new": row}, seeds), comparison)
 
     return judge
 
@@ -95,13 +104,11 @@ def test_a_gain_is_supported_and_narrows_the_gap(judged):
     half = 4.303 * 0.1 / 3**0.5  # Student's t with two degrees of freedom
     assert [robust["low"], robust["high"]] == pytest.approx([2 - half, 2 + half], abs=1e-3)
     assert robust["verdict"] == judged((0.73, 0.38), "gap")["verdict"] == "supported"
-    assert judged((0.73, 0.38), "height")["difference"] == pytest.approx(3)
 
 
-def test_holms_correction_covers_seventeen_comparisons(in_the_checkout):
-    claims = defined_in("cifar10", until="claims")["claims"]
-    assert len(claims) == 17
-    assert holm(claims.p).min() == pytest.approx(17 * claims.p.min())
+def test_a_height_counts_only_the_seeds_that_have_a_curve(judged):
+    assert judged((0.73, 0.38), "height", seeds=5)["difference"] == pytest.approx(3)
+    assert judged((0.81, 0.38), "height")["verdict"] == "past an end of the curve"
 
 
 def test_no_loss_means_less_than_a_point(judged):
@@ -110,10 +117,12 @@ def test_no_loss_means_less_than_a_point(judged):
         assert row["verdict"] == verdict and (row["p"] < 0.05) == (verdict != "undecided")
 
 
-@pytest.fixture
-def study(in_the_checkout):
-    """What the planned study's notebook defines."""
-    return defined_in("study", until="tuned")
+@pytest.mark.parametrize(("gain", "verdict"), [(0.003, "supported†:"), (0.01, "supported:")])
+def test_a_verdict_that_holms_correction_undoes_is_marked(study, gain, verdict):
+    """Robust accuracy, gap and height each have p = 0.035 with the smaller gain."""
+    found = study["verdicts"]("sgd", made_up(study, {"at+sd": (0.70, 0.36 + gain)}))
+    assert found["at+sd", "at", "robust", 0].startswith(verdict)
+    assert found["trades+sd", "trades", "robust", 0] == "not run"
 
 
 @pytest.mark.parametrize(
