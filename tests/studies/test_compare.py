@@ -361,8 +361,9 @@ def test_one_damaged_run_does_not_stop_a_studys_report():
 
 
 def test_a_method_that_brings_more_steps_is_tested_though_it_validates_more_often(digits):
-    own = rn.Dataset("own", *digits.train.take(slice(100)), *digits.test, digits.classes)
-    given = {"dataset": own, "model": "mlp", "las_network": "mlp", "epochs": 1, "attacks": "none"}
+    own = rn.Dataset("own", *digits.train.take(slice(200)), *digits.test, digits.classes)
+    given = {"dataset": own, "model": "mlp", "las_network": "mlp", "attacks": "none"}
+    given |= {"epochs": 2, "val_size": 2}  # which only the longer attack affords to validate twice
     differences = rn.compare("at,at+las", "0", **given).differences()
     assert "validate_every" in differences.also_differs_in.iloc[0]
 
