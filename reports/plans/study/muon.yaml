@@ -10,12 +10,7 @@ lr: 0.2
 methods:
   at: {seeds: "0,1,2,3,4"}
   at+sd: {method: at+sd, seeds: "0,1,2,3,4"}
-  at+tart: {method: at+tart, tart_tangent: autoencoder, seeds: "0,1,2,3,4"}
-  at, 4/255: {eps: 4/255}
   at, 6/255: {eps: 6/255}
   at, 10/255: {eps: 10/255}
   at+awp: {method: at+awp}
-  at+hat: {method: at+hat}
-  a random half: {method: at+tart, tart_rule: random}
-  TART reversed: {method: at+tart, tart_tangent: autoencoder, tart_rule: reverse}
   at+awp+sd: {method: at+awp+sd}
