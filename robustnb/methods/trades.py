@@ -45,7 +45,8 @@ class TRADES(Base):
 
     def _first_network(self, step: Step) -> Classifier:
         network = step.setup.network
-        return network.in_fp32() if self.noise == "gaussian" else network
+        starts_flat = self.noise == "gaussian" and step.mixed is None
+        return network.in_fp32() if starts_flat else network
 
     def attack(self, step: Step) -> Attack:
         attack = super().attack(step)

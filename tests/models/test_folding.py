@@ -98,3 +98,14 @@ def test_the_first_step_of_trades_is_not_lost_to_rounding(trained, digits, preci
         return step.adversarial
 
     assert (attacked(precision) == attacked("fp32")).float().mean() > 0.995
+
+
+def test_trades_keeps_half_precision_on_mixed_images(trained, digits):
+    model = deepcopy(trained.model)
+    trainer = rn.Trainer(model, "trades", torch.optim.SGD(model.parameters()), precision="bf16")
+    images, labels = samples = digits.train.take(slice(8))
+    trainer.set_up(samples, 8)
+    clean = images / 255
+    step = rn.Step(trainer.setup, clean, labels, clean, torch.arange(8), trainer.generator)
+    step.mixed = torch.full((8, 10), 0.1)
+    assert trainer.setup.base.attack(step).first_forward is trainer.setup.network
