@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import robustnb as rn
+from robustnb.methods.sd import SD
 from robustnb.runs.build import build_run
 from robustnb.runs.evaluate_models import evaluate_models
 
@@ -66,6 +68,14 @@ def contents(folder):
     return {
         f: (f.read_bytes(), f.stat().st_mtime_ns) for f in Path(folder).rglob("*") if f.is_file()
     }
+
+
+@dataclass
+class Wider(SD):
+    """A user's SD, with one default of its own."""
+
+    name = "wider"
+    lambda_: float = rn.option(2.0, "Weight of the penalty.")
 
 
 class Killed(BaseException):

@@ -8,7 +8,7 @@ __all__ = ['TRUST_HELP', 'vet_import', 'stored_method', 'stored_parameters', 're
 # %% ../../nbs/lib/runs/config_files.ipynb #6d758735
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from typing import Any
 import yaml
 
 from ..methods.catalogue import PARTS, method_options, parse_method
+from ..methods.interface import Part
+from ..methods.sd import SD
 from ..migrations import migrate_record
 from .config import GENERAL
 from .identity import MACHINE, PRECISIONS, Record, imports_in
@@ -87,21 +89,33 @@ _FOLLOWS = {
     "weight_decay": ("optimiser",),
     "muon_lr": ("lr", "optimiser"),
     "extra_fraction": ("extra_data",),
-    "sd_d": ("batch_size",),
-    "sd_k": ("batch_size",),
-    "sd_omega": ("sd_form",),
+    "eps_scale": ("norm",),
+    "label_smoothing": ("cutmix",),
+    "fit_head": ("class_map",),
+    "validate_every": ("epochs", "steps", "batch_size", "train_size", "val_size", "track_geometry"),
 }
+
+
+def _followers(parts: list[type[Part]], changed: Collection[str]) -> set[str]:
+    """The parameters that presets define from those that have `changed`."""
+    follows = dict(_FOLLOWS)
+    for sd in (part.name for part in parts if issubclass(part, SD)):
+        follows[f"{sd}_d"] = follows[f"{sd}_k"] = ("batch_size", "accumulate")
+        follows[f"{sd}_omega"] = (f"{sd}_form",)
+    return {name for name, sources in follows.items() if any(each in changed for each in sources)}
 
 
 def _from_record(record: Record, folder: Path, keywords: Mapping[str, Any]) -> dict[str, Any]:
     settings = stored_parameters(record, folder, keywords)
+    parts = parse_method(str((settings | dict(keywords))["method"]))
+    followers = _followers(parts, keywords)
     another_preset = "preset" in keywords or "recipe" in keywords
     for name in settings.keys() - record["given"].keys():
-        follows = any(other in keywords for other in _FOLLOWS.get(name, ()))
+        follows = name in followers and settings[name] != "auto"  # which adapts by itself
         if another_preset or follows or name in PRECISIONS:
             del settings[name]
     if "method" in keywords:
-        known = GENERAL | method_options(parse_method(str(keywords["method"])))
+        known = GENERAL | method_options(parts)
         settings = {name: value for name, value in settings.items() if name in known}
     return settings
 

@@ -17,7 +17,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..data.dataset import Dataset
 from ..data.standard import standard_name, usual_eps
-from ..methods.catalogue import BUILT_IN, method_defaults, method_options, parse_method
+from robustnb.methods.catalogue import (
+    BUILT_IN,
+    method_defaults,
+    method_options,
+    options_of,
+    parse_method,
+)
 from ..methods.interface import AT, Part
 from ..methods.sd import SD, nearest_row, strength
 from ..models.build import build_model, may_be_trained
@@ -327,25 +333,35 @@ def _defaults(situation: Situation) -> Table:
         situation.data.train_labels
     )
     table["extra_fraction"] = lambda values: 0.7 if values.extra_data else 0.0
-    return table | (_sd_strength(situation) if SD in situation.parts else {})
+    for part in situation.parts:
+        if issubclass(part, SD):
+            table |= _sd_strength(part, situation)
+    return table
 
 
-def _sd_strength(situation: Situation) -> Table:
+def _sd_strength(part: type[SD], situation: Situation) -> Table:
     """What `SD.prepare` would choose in a bare Trainer. Only a run knows its data set's name."""
     data = situation.data
     row = nearest_row(situation.names, len(data.classes), situation.dataset)
 
     def for_the_batch(values: Any) -> dict[str, Any]:
         size = min(values.batch_size, situation.images_trained_on(values))
-        return strength(row, max(2, size // values.accumulate), values.sd_form)
+        form = getattr(values, f"{part.name}_form")
+        return strength(row, max(2, size // values.accumulate), form)
 
+    fields: Table = {
+        "form": "mcr2" if row.gamma == 1 else SD.form,  # the SVHN row has only the class term
+        "gamma": row.gamma,
+        "lambda_": row.lambda_,
+        "omega": lambda values: for_the_batch(values)["omega"],
+        "d": lambda values: for_the_batch(values)["d"],
+        "k": lambda values: for_the_batch(values)["k"],
+    }
+    options = options_of(part)
     return {
-        "sd_form": "mcr2" if row.gamma == 1 else SD.form,  # the SVHN row has only the class term
-        "sd_gamma": row.gamma,
-        "sd_lambda": row.lambda_,
-        "sd_omega": lambda values: for_the_batch(values)["omega"],
-        "sd_d": lambda values: for_the_batch(values)["d"],
-        "sd_k": lambda values: for_the_batch(values)["k"],
+        options[field].name: value
+        for field, value in fields.items()
+        if options[field].default == getattr(SD, field)  # a subclass may have its own
     }
 
 # %% ../../nbs/lib/runs/presets.ipynb #a65330a6

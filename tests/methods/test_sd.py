@@ -182,6 +182,13 @@ def test_the_penalty_moves_the_weights_under_every_row(base, dataset):
     assert penalty_share(base, dataset) > 1e-4
 
 
+def test_a_subclass_has_the_strength_of_sd_but_for_its_own_defaults():
+    given = {"dataset": "svhn", "preset": "quick"}
+    plain = sd_options(method="fs+sd", **given)
+    expected = {name.replace("sd_", "wider_"): value for name, value in plain.items()}
+    assert sd_options(method="fs+helpers:Wider", **given) == expected | {"wider_lambda": 2}
+
+
 def test_the_svhn_row_would_do_nothing_under_identity():
     assert sd_options(method="fs+sd", dataset="svhn", preset="quick")["sd_form"] == "mcr2"
     assert penalty_share("fs", "svhn", sd_form="identity") < penalty_share("fs", "svhn") / 100

@@ -5,11 +5,14 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import TINY, tiny
+from helpers import TINY, blank_data, tiny
 
 import robustnb as rn
 from robustnb.__main__ import main
 from robustnb.runs.build import build_run
+from robustnb.runs.config import read_parameters
+from robustnb.runs.config_files import with_config_file
+from robustnb.runs.presets import resolve
 from robustnb.runs.request import read_request
 from robustnb.runtime.files import write_json
 
@@ -73,6 +76,39 @@ def test_a_runs_config_json_is_that_run_again():
     assert (other.lr, other.eval_eps) == (0.05, 0.2)
     assert (other.step_size, other.sd_k) == (2 * run.settings.step_size, 2 * run.settings.sd_k)
     assert config_of(file, method="trades").options.keys() == {"trades_beta", "trades_noise"}
+
+
+def flat(parameters):
+    given = read_parameters(parameters)
+    return resolve(given, blank_data(given["dataset"])).flat()
+
+
+@pytest.mark.parametrize(
+    ("typed", "change"),
+    [
+        ({}, {"epochs": 2}),
+        ({}, {"steps": 10}),
+        ({}, {"val_size": 100}),
+        ({}, {"track_geometry": True}),
+        ({"method": "at+sd"}, {"accumulate": 2}),
+        ({"method": "at+sd"}, {"sd_form": "rate"}),
+        ({"method": "at+helpers:Wider"}, {"batch_size": 32}),
+        ({"dataset": "mnist"}, {"norm": "l2"}),
+        ({"preset": "modern"}, {"cutmix": 1}),
+    ],
+)
+def test_a_change_to_a_stored_run_gives_what_a_new_command_would(typed, change):
+    typed = {"dataset": "cifar10", "method": "at", "preset": "mini", "device": "cpu"} | typed
+    record = tiny().record | {"given": typed, "settings": flat(typed)}
+    write_json(Path("config.json"), record)
+    assert flat(with_config_file("config.json", change)) == flat(typed | change)
+
+
+def test_a_stored_calibration_stays_one_at_another_batch_size():
+    run = tiny(method="at+sd", sd_d="auto", sd_k="auto")
+    chosen = run.record | {"given": {"method": "at+sd"}}  # as when that was the default
+    write_json(Path("config.json"), chosen)
+    assert config_of("config.json", batch_size=64).sd_k == "auto"
 
 
 def test_the_command_line_takes_a_file_for_a_study():
