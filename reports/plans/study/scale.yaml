@@ -7,6 +7,6 @@
 # subset: {model: wrn-32-10, epochs: 100, steps: 10, weight_decay: 0.0002, schedule: "0.6:0.1,0.9:0.01"}
 
 resnet: {model: preactresnet18, epochs: 14, steps: 3}
-sgd: {model: small, epochs: 12, steps: 3}
+sgd: {model: small, epochs: 8, steps: 3}
 muon: {model: small, epochs: 7, steps: 1}
 subset: {model: small, epochs: 30, steps: 3, train_size: 3000, val_size: 1000}
