@@ -6,7 +6,7 @@ attacks: fast
 eval_size: 2000
 seeds: 0,1,2
 preset: quick
-lr: 0.2
+lr: 0.4
 methods:
   at: {seeds: "0,1,2,3,4"}
   at+sd: {method: at+sd, seeds: "0,1,2,3,4"}

@@ -7,7 +7,7 @@ eval_size: 2000
 seeds: 0,1,2
 preset: mini
 batch_size: 128
-lr: 0.2
+lr: 0.05
 weight_decay: 0.0005
 eps_warmup: 0
 shift: 2
