@@ -138,6 +138,7 @@ def test_a_winner_at_the_edge_widens_the_grid(
 
     monkeypatch.setattr("measurements.RESULTS", tmp_path)
     study["tried"] = tried
+    study["CONFIGS"]["sgd"]["lr"] = 0.2  # the middle of the first grid
     assert study["tuned"](condition) == chosen
     assert len(pd.read_csv(tmp_path / "study-tuning.csv")) == trials
 
