@@ -2,11 +2,13 @@
 
 import ast
 import importlib
+import re
 import sys
 
 import nbformat
 import pandas as pd
 import pytest
+import yaml
 from helpers import ROOT
 
 from robustnb.runs.request import read_request
@@ -143,8 +145,12 @@ def test_a_winner_at_the_edge_widens_the_grid(
     assert len(pd.read_csv(tmp_path / "study-tuning.csv")) == trials
 
 
-def test_every_planned_row_has_valid_parameters(study):
-    for name, scale in study["SCALE"].items():
+@pytest.mark.parametrize("lines", [r"^(\w+: {.*)", r"^# (\w+: {.*)"], ids=["ours", "the papers'"])
+def test_every_planned_row_has_valid_parameters_at_each_scale(study, lines):
+    text = (study["PLAN"] / "scale.yaml").read_text()
+    scales = yaml.safe_load("\n".join(re.findall(lines, text, re.MULTILINE)))
+    assert scales.keys() == study["CONFIGS"].keys()
+    for name, scale in scales.items():
         common = study["CONFIGS"][name] | scale
         del common["methods"], common["seeds"]
         for row in configurations(study["ROWS"][name], None, common):
