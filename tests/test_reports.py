@@ -108,6 +108,11 @@ def test_a_gain_is_supported_and_narrows_the_gap(judged):
     assert robust["verdict"] == judged((0.73, 0.38), "gap")["verdict"] == "supported"
 
 
+def test_an_interval_just_below_zero_is_shown_below_zero(study):
+    found = {"difference": -0.81, "low": -1.6, "high": -0.02}
+    assert study["interval"](found) == "-0.8 (-1.6 to -0.0)"
+
+
 def test_a_height_counts_only_the_seeds_that_have_a_curve(judged):
     assert judged((0.73, 0.38), "height", seeds=5)["difference"] == pytest.approx(3)
     assert judged((0.81, 0.38), "height")["verdict"] == "past an end of the curve"
