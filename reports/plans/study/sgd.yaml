@@ -31,3 +31,4 @@ methods:
   SD as mcr2: {method: at+sd, sd_form: mcr2}
   SD as gram: {method: at+sd, sd_form: gram}
   SD as rate: {method: at+sd, sd_form: rate}
+  trades, SD's loss alone: {method: trades+sd, sd_attack: false}
