@@ -20,6 +20,7 @@ methods:
   at, 6/255: {eps: 6/255}
   at, 10/255: {eps: 10/255}
   at, 12/255: {eps: 12/255}  # added by the plan's rule, since at+sd lay past the end of the curve
+  at, 14/255: {eps: 14/255}  # and again
   at+awp: {method: at+awp}
   at+hat: {method: at+hat, hat_epochs: 50}
   a random half: {method: at+tart, tart_rule: random}
